@@ -1,5 +1,6 @@
 """What is timed: one `LLM` for each setting, all on the same weights, and transformers."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -54,12 +55,16 @@ def compiled_transformers(model: Any, max_len: int) -> Contender:
     compiling._compile_all_devices = True  # or on a CPU it would run uncompiled
     config = peer.GenerationConfig(do_sample=False, compile_config=compiling)
     model.generation_config = peer.GenerationConfig()  # without the checkpoint's stop ids
-    caches: dict[int, Any] = {}  # by batch size; with a new cache, the graphs are recorded again
+
+    @functools.cache
+    def cache_for(batch: int) -> Any:
+        """With a new cache, the graphs would be recorded again."""
+        return peer.StaticCache(model.config, max_len)
 
     @torch.no_grad()
     def generate(prompts: Prompts, tokens: int) -> Any:
         ids = torch.as_tensor(prompts, device=model.device)
-        cache = caches.setdefault(len(ids), peer.StaticCache(model.config, max_len))
+        cache = cache_for(len(ids))
         cache.reset()
         config.max_new_tokens = tokens
         out = model.generate(
