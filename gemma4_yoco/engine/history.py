@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from gemma4_yoco import step
+from gemma4_yoco.engine.parcel import Parcel
 from gemma4_yoco.layers.vocabulary import Vocabulary
 from gemma4_yoco.model import Model
 from gemma4_yoco.models.decoder import Hidden
@@ -24,6 +25,7 @@ from pallas_kernels import Backend
 type History = Past  # a row for each slot, and a last one for padding
 type Logits = Float[Array, "rows vocab"]
 type Ints = Int[Array, " rows"]
+type Inputs = Parcel[tuple[Batch, Ints]]  # a step's batch, and its decoding sequences' slots
 
 
 class Choice(NamedTuple):
@@ -39,11 +41,12 @@ def remember(history: History, slot: Int[Array, ""], tokens: Int[Array, " width"
     return history._replace(tokens=history.tokens.at[slot].set(tokens))
 
 
-def feed(history: History, batch: Batch, slots: Int[Array, " decoding"]) -> Batch:
+def feed(history: History, inputs: Inputs) -> Batch:
     """Fills in the decoding sequences, whose lengths the host can only bound while drafts fly.
 
     One that drafts have already taken to its end is fed its last token once more.
     """
+    batch, slots = inputs.open()
     count = len(slots)
     lengths = jnp.minimum(history.lengths[slots] + 1, batch.context_lens[:count])
     # Decoding sequences come first and without gaps, so a sequence's index is its token's too.
@@ -64,14 +67,25 @@ def likeliest(
     return logits, Choice(tokens, step.logprobs_of(logits, tokens)), history
 
 
+def decoded(
+    model: Model, cache: Cache, history: History, inputs: Inputs, *, backend: Backend
+) -> tuple[Logits, Choice, History, Cache]:
+    """A whole greedy decode step. In several programs, it would take the host longer than a GPU."""
+    batch, (_, slots) = feed(history, inputs), inputs.open()
+    states, cache = step.self_decoder(model, cache, batch, backend=backend)
+    hidden = step.last(step.cross_decoder(model, states, cache, batch, backend=backend))
+    return *likeliest(model.decoder.vocabulary, history, hidden, slots, batch.context_lens), cache
+
+
 def steered(history: History, logits: Logits, steering: Steering, slots: Ints) -> Logits:
     return steer(logits, steering, history.tokens[slots], history.lengths[slots])
 
 
 def redrawn(
-    history: History, logits: Logits, steered: Logits, sampling: Sampling, slots: Ints
+    history: History, logits: Logits, steered: Logits, draws: Parcel[tuple[Sampling, Ints]]
 ) -> tuple[Choice, History]:
-    """Takes the place of what `likeliest` has just recorded."""
+    """Takes the place of what `likeliest` has just recorded in these slots."""
+    sampling, slots = draws.open()
     positions = history.lengths[slots]
     tokens = sample(steered, sampling, positions)
     history = history._replace(tokens=history.tokens.at[slots, positions].set(tokens))
@@ -104,14 +118,13 @@ def speculated(
     assistant: Model | None,
     cache: Cache,
     history: History,
-    batch: Batch,
-    slots: Ints,
-    sampling: Sampling | None,
+    inputs: Parcel[tuple[Batch, Ints, Sampling | None]],
     *,
     k: int,
     backend: Backend,
 ) -> tuple[Float[Array, "rows k+1 vocab"], Choice, History, Cache]:
     """A whole step with drafts. The batch's lengths say how far each sequence has pages."""
+    batch, slots, sampling = inputs.open()
     past: Past = jax.tree.map(lambda rows: rows[slots], history)
     lengths = jnp.clip(batch.context_lens - 1, 0, past.lengths)
     past, room = past._replace(lengths=lengths), batch.context_lens - lengths

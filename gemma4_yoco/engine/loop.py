@@ -76,6 +76,9 @@ class Engine:
                 if flying:
                     self._receive(*flying, task)
                 flying = (step, head and jax.copy_to_host_async(head())) if step else None
+                # Its logits are freed now, so that the next step's temporaries get the same address
+                # as this one's. At another, XLA would update every node of the step's CUDA graph.
+                del head
 
     def end(self, sequence: Sequence) -> None:
         """It may be in a step already. That row is dropped."""

@@ -11,7 +11,7 @@ from jaxtyping import Int
 from gemma4_yoco.checkpoint import GenerationDefaults
 from gemma4_yoco.engine.history import Choice
 from gemma4_yoco.engine.loop import Head
-from gemma4_yoco.engine.runner import Outputs, Runner
+from gemma4_yoco.engine.runner import Greedy, Outputs, Runner
 from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.engine.steps import Kind, Output, Step
 from gemma4_yoco.inputs import stop_ids
@@ -101,11 +101,17 @@ class Generating:
         if step.shape.kind is Kind.DRAFT:
             values = _Values(runner.speculate(step, params))
             return lambda: values
+
+        def choose(greedy: Greedy) -> Choice:
+            return runner.choose(greedy, params, self._steering(runner, step, len(greedy.slots)))
+
+        if step.shape.kind is Kind.DECODE:
+            greedy = runner.decode(step)
+            return lambda: _Values(choose(greedy))
         if (rows := runner.forward(step)) is None:
             return None
         return lambda: _Values(
-            runner.choose(step, rows, params, self._steering(runner, step, rows)),
-            self._describe(runner, step, rows),
+            choose(runner.likeliest(step, rows)), self._describe(runner, step, rows)
         )
 
     def receive(self, output: Output, values: _Values) -> bool:
@@ -120,11 +126,10 @@ class Generating:
             ticket.request.on_error(error)
             return True
 
-    def _steering(self, runner: Runner, step: Step, rows: Outputs) -> Steering | None:
+    def _steering(self, runner: Runner, step: Step, size: int) -> Steering | None:
         outputs = [o for o in step.outputs if o.sequence.steered and not o.sequence.ended]
         if not (outputs or runner.rehearsing):
             return None
-        size = rows.lengths.shape[0]
         penalties: Any = np.tile(np.array([[0], [0], [1]], np.float32), size)
         prompt_lens: Any = np.zeros(size, np.int32)
         allowed: Any = np.full((size, self._words), 2**32 - 1, np.uint32)

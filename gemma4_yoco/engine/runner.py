@@ -1,7 +1,7 @@
 """The device's side of a step. Nothing here waits for a result.
 
-The self-decoder is compiled by token count and the cross-decoder by row count, apart. So their
-sizes add up rather than multiply, and prefill and decode share the cross-decoder's programs.
+For prompts, the self-decoder is compiled by token count and the cross-decoder by row count, apart.
+So their sizes add up rather than multiply. A decode step is one program.
 """
 
 import copy
@@ -16,10 +16,11 @@ from jaxtyping import Array, Float, Int
 from gemma4_yoco import sharding
 from gemma4_yoco import step as pure
 from gemma4_yoco.engine import history
-from gemma4_yoco.engine.history import Choice, History
+from gemma4_yoco.engine.history import Choice, History, Logits
 from gemma4_yoco.engine.memory import Limits
+from gemma4_yoco.engine.parcel import Parcel
 from gemma4_yoco.engine.programs import Programs
-from gemma4_yoco.engine.steps import Kind, Step, padded
+from gemma4_yoco.engine.steps import Step, padded
 from gemma4_yoco.model import Model
 from gemma4_yoco.models.decoder import Hidden
 from gemma4_yoco.sampling import Sampling
@@ -40,6 +41,14 @@ class Outputs(NamedTuple):
     @property
     def hidden(self) -> Hidden:
         return pure.last(self.states)
+
+
+class Greedy(NamedTuple):
+    """Each output's likeliest next token, which the history has recorded in its slot."""
+
+    logits: Logits
+    choice: Choice
+    slots: Int[np.ndarray, " wanted"]
 
 
 class Runner:
@@ -89,56 +98,59 @@ class Runner:
         )
 
     def forward(self, step: Step, capture: tuple[int, ...] = ()) -> Outputs | None:
-        """The rows' final hidden states, and those of the layers in `capture`."""
-        run, decodes = self.programs, step.shape.kind is Kind.DECODE
+        """A step with prompts: its rows' final hidden states, and those of layers in `capture`."""
+        run = self.programs
         static: dict[str, Any] = {"backend": self.backend, "capture": capture}
-        if len(step.slots):
-            batch = run(history.feed, self._history, step.batch, step.slots)
-        else:
-            batch = step.batch if self.rehearsing else jax.device_put(step.batch)
+        batch = run(history.feed, self._history, Parcel.of((step.batch, step.slots)))
         states, self.cache = run(
             pure.self_decoder, self.model, self.cache, batch, donate=("cache",), **static
         )
-        if decodes or not self.fast_prefill:
+        if not self.fast_prefill:
             states = run(pure.cross_decoder, self.model, states, self.cache, batch, **static)
         if step.rows is None:
             return None
-        if not decodes:  # or every token is a row already
-            states, batch = run(pure.gather, states, batch, step.rows)
-            if self.fast_prefill:
-                states = run(pure.cross_decoder, self.model, states, self.cache, batch, **static)
+        states, batch = run(pure.gather, states, batch, step.rows)
+        if self.fast_prefill:
+            states = run(pure.cross_decoder, self.model, states, self.cache, batch, **static)
         return Outputs(states, batch.context_lens)
 
-    def choose(
-        self,
-        step: Step,
-        outputs: Outputs,
-        params: Sequence[SamplingParams],
-        steering: Steering | None,
-    ) -> Choice:
+    def likeliest(self, step: Step, outputs: Outputs) -> Greedy:
         """The token after each output's last row. It stays on the device for the next step."""
         run, hidden, size = self.programs, outputs.hidden, outputs.lengths.shape[0]
         if not step.shape.single:
             lasts = padded([output.place.stop - 1 for output in step.outputs], size)
             hidden = run(history.picked, hidden, lasts)
-        spare, own = self._limits.max_num_seqs, {"donate": ("history",)}
+        spare = self._limits.max_num_seqs
         slots = padded([o.slot if o.chooses else spare for o in step.outputs], size, spare)
         logits, choice, self._history = run(
             history.likeliest,
-            self._vocabulary,
-            self._history,
-            hidden,
-            slots,
-            outputs.lengths,
-            **own,
+            *(self._vocabulary, self._history, hidden, slots, outputs.lengths),
+            donate=("history",),
         )
+        return Greedy(logits, choice, slots)
+
+    def decode(self, step: Step) -> Greedy:
+        """`forward` and `likeliest` in one program, for a step with no prompts."""
+        logits, choice, self._history, self.cache = self.programs(
+            history.decoded,
+            *(self.model, self.cache, self._history, Parcel.of((step.batch, step.slots))),
+            donate=("cache", "history"),
+            backend=self.backend,
+        )
+        return Greedy(logits, choice, step.slots)
+
+    def choose(
+        self, greedy: Greedy, params: Sequence[SamplingParams], steering: Steering | None
+    ) -> Choice:
+        """The likeliest tokens, unless these settings call for others."""
+        run, (logits, choice, slots) = self.programs, greedy
         if self.rehearsing or steering or any(p.temperature for p in params):
             steered = steering and run(history.steered, self._history, logits, steering, slots)
             choice, self._history = run(
                 history.redrawn,
                 *(self._history, logits, logits if steered is None else steered),
-                *(Sampling.of(params, size), slots),
-                **own,
+                Parcel.of((Sampling.of(params, len(slots)), slots)),
+                donate=("history",),
             )
         return self._with_alternatives(choice, logits, params)
 
@@ -148,7 +160,7 @@ class Runner:
             logits, choice, self._history, self.cache = self.programs(
                 history.speculated,
                 *(self.model, self._assistant, self.cache, self._history),
-                *(step.batch, step.slots, sampling),
+                Parcel.of((step.batch, step.slots, sampling)),
                 donate=("cache", "history"),
                 k=self._limits.draft_tokens,
                 backend=self.backend,

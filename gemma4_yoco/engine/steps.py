@@ -80,7 +80,7 @@ class Packer:
                 place = slice(total, total + stop - start)
                 outputs.append(Output(sequence, sequence.slot, len(outputs), start, stop, place))
                 total += stop - start
-        # With a row each, the rows have the shape of a decode step, and share its cross-decoder.
+        # With a row each, the cross-decoder takes the decode kernels.
         single = total == len(outputs)
         rows = total and (bucket(total) if single else self.padded_size(total))
         tokens = self.padded_size(len(decodes) + sum(prefills.values())) if prefills else rows

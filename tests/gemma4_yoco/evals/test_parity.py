@@ -10,7 +10,6 @@ from gemma4_yoco import LLM
 from gemma4_yoco.completion import Completion
 from gemma4_yoco.config import ModelConfig
 from gemma4_yoco.engine.runner import Runner
-from gemma4_yoco.engine.steps import Kind
 from gemma4_yoco.evals.engines import Engines
 from gemma4_yoco.evals.parity.baselines import Trace
 from gemma4_yoco.evals.parity.prompts import builtin_prompts, read_prompts
@@ -51,14 +50,14 @@ def test_transformers_can_be_the_baseline(run, prompts):
 
 @pytest.mark.slow
 def test_a_fault_is_named_and_sets_the_exit_status(run, prompts, monkeypatch):
-    forward = Runner.forward
+    decode = Runner.decode
 
-    def forgetful(self, step, *args):
-        if self.fast_prefill and step.shape.kind is Kind.DECODE and not self.rehearsing:
+    def forgetful(self, step):
+        if self.fast_prefill and not self.rehearsing:
             self.cache = jax.tree.map(jnp.zeros_like, self.cache)
-        return forward(self, step, *args)
+        return decode(self, step)
 
-    monkeypatch.setattr(Runner, "forward", forgetful)
+    monkeypatch.setattr(Runner, "decode", forgetful)
     result = run("parity", *prompts, "--kv-layout", "page-major")
     _, fast, full, total = result.out.split("\n\n")
     assert result.status == 3 and "faults: 2" in total
