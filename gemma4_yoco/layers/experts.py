@@ -77,12 +77,14 @@ class Experts(nnx.Module):
         site: Site,
     ) -> Hidden:
         # Padding chooses none, or a decode step would read its experts too.
-        real = jnp.arange(len(x)) < site.batch.query_starts[-1]
-        own = sharding.own_ids(chosen, self.down.get_value().shape[0])
+        batch = site.batch
+        rows = min(len(x), batch.num_seqs * batch.max_query_len)
+        real = jnp.arange(rows) < batch.query_starts[-1]
+        own = sharding.own_ids(chosen[:rows], self.down.get_value().shape[0])
         out = experts(
-            x,
+            x[:rows],
             jnp.where(real[:, None], own, -1),
-            weights,
+            weights[:rows],
             self.gate_up.get_value(),
             self.down.get_value(),
             self.glu,
@@ -90,4 +92,4 @@ class Experts(nnx.Module):
             backend=site.backend,
             **{name: bias[...] for name, bias in self.biases.items()},
         )
-        return sharding.summed(out[None])[0]
+        return jnp.pad(sharding.summed(out[None])[0], ((0, len(x) - rows), (0, 0)))

@@ -57,7 +57,9 @@ class Decoder(nnx.Module):
     def dtype(self) -> np.dtype:
         return self.vocabulary.table.dtype
 
-    def layer_inputs(self, tokens: Int[Array, " tokens"], layers: range) -> Sequence[Any]:
+    def layer_inputs(
+        self, tokens: Int[Array, " tokens"], layers: range, backend: Backend
+    ) -> Sequence[Any]:
         """What each layer of the self-decoder or cross-decoder takes beside the hidden states."""
         return [None] * len(layers)
 
@@ -108,7 +110,7 @@ class Decoder(nnx.Module):
     ) -> tuple[list[Hidden], Residual, Cache]:
         """Also returns each layer's input. XLA computes only those that someone keeps."""
         states, residual = [], Residual(hidden)
-        extras = self.layer_inputs(sites[0].batch.tokens, layers)
+        extras = self.layer_inputs(sites[0].batch.tokens, layers, sites[0].backend)
         for layer, extra in zip(layers, extras, strict=True):
             states.append(settle(residual, self.config.norm_eps).astype(hidden.dtype))
             pool = cache[self.config.layers[layer].attention.group]

@@ -19,7 +19,6 @@ from gemma4_yoco.stored import Stored
 from kv_layout import Pool
 from pallas_kernels import Backend
 from pallas_kernels.matmul.api import Terms, gated_matmul
-from pallas_kernels.matmul.xla import matmul
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.reference import Residual, rms_norm, total
 
@@ -45,14 +44,12 @@ class PerLayerInputs(nnx.Module):
         self.norm, self.eps = norm_weight("per_layer_projection_norm", size), config.norm_eps
 
     def __call__(
-        self, tokens: Int[Array, " tokens"], embedded: Hidden
+        self, tokens: Int[Array, " tokens"], embedded: Hidden, backend: Backend
     ) -> Float[Array, "tokens layers*size"]:
         shape = (len(tokens), -1, self.size)
         rows = sharding.lookup(self.table[...], tokens)
         looked_up = rows.reshape(shape).astype(jnp.float32) * self.size**0.5
-        projected = (
-            matmul(embedded, self.projection.weight.get_value()).reshape(shape).astype(jnp.float32)
-        )
+        projected = total(self.projection(embedded, backend)).reshape(shape)
         projected = rms_norm(projected * embedded.shape[-1] ** -0.5, self.norm[...], self.eps)
         return ((looked_up + projected) * 0.5**0.5).astype(embedded.dtype).reshape(len(tokens), -1)
 
@@ -150,10 +147,10 @@ class Gemma4(Decoder):
         self.cross_inputs = inputs(config.cross_layers)
 
     def layer_inputs(
-        self, tokens: Int[Array, " tokens"], layers: range
+        self, tokens: Int[Array, " tokens"], layers: range, backend: Backend
     ) -> Sequence[LayerInput | None]:
         inputs = self.self_inputs if layers == self.config.self_layers else self.cross_inputs
         if inputs is None:
-            return super().layer_inputs(tokens, layers)
-        values = inputs(tokens, self.vocabulary.embed(tokens))
+            return super().layer_inputs(tokens, layers, backend)
+        values = inputs(tokens, self.vocabulary.embed(tokens), backend)
         return [(values, jnp.int32(layer)) for layer in range(len(layers))]

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.grouped_matmul.reference import Experts
 from pallas_kernels.grouped_matmul.tiles import Tiles
-from pallas_kernels.matmul.mosaic.products import Groups, products
+from pallas_kernels.matmul.mosaic.products import products
 from pallas_kernels.matmul.mosaic.weights import Weights
 
 
@@ -20,13 +20,9 @@ def mix(
     experts: Experts,
 ) -> Float[Array, "tokens hidden"]:
     tiles = Tiles.of(chosen, experts.count)
-    groups, shape = Groups(tiles.used[None], tiles.experts), (*tiles.tokens.shape, -1)
+    shape = (*tiles.tokens.shape, -1)
     gate_up = Weights.of(experts.gate_up, 2, experts.gate_up_bias, experts.interleaved)
     down = Weights.of(experts.down, 1, experts.down_bias)
-
-    def glu(rows: object, tile: Array, gate: Array, up: Array) -> Array:
-        return experts.glu(gate, up)
-
-    inner = products(x[tiles.tokens], gate_up, glu, x.dtype, groups=groups).reshape(shape)
-    outputs = products(inner, down, lambda rows, tile, product: product, x.dtype, groups=groups)
+    inner = products(x[tiles.tokens], gate_up, experts.glu, tiles.experts).reshape(shape)
+    outputs = products(inner, down, experts=tiles.experts)
     return tiles.combine(outputs.reshape(shape), weights)

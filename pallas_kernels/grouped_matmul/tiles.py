@@ -11,14 +11,18 @@ _SIZES = (8, 16, 32, 64, 128)
 
 
 class Tiles(NamedTuple):
-    used: Int[Array, ""]  # how many tiles, from the first, hold a pair
-    experts: Int[Array, " tiles"]
+    experts: Int[Array, " tiles"]  # -1 for a tile that holds no pair
     tokens: Int[Array, "tiles rows"]  # a row that holds no pair repeats token 0
     rows: Int[Array, "tokens k"]  # each pair's, counted through all tiles; -1 if it has no expert
 
     @classmethod
     def of(cls, chosen: Int[Array, "tokens k"], experts: int) -> Self:
         pairs, k = chosen.size, chosen.shape[1]
+        if len(chosen) == 1:  # its experts all differ, and a sort would be ten more kernels
+            real = (chosen >= 0) & (chosen < experts)
+            rows = jnp.where(real, jnp.arange(k) * _SIZES[0], -1)
+            return cls(jnp.where(real, chosen, -1)[0], jnp.zeros((k, _SIZES[0]), jnp.int32), rows)
+
         # Twice an expert's mean load, so that most experts take one tile and are read once.
         size = next((size for size in _SIZES if size * experts >= 2 * pairs), _SIZES[-1])
         count = min(pairs, (pairs + experts * (size - 1)) // size)
@@ -32,8 +36,8 @@ class Tiles(NamedTuple):
         tokens = tokens.at[rows].set(
             jnp.arange(pairs) // k, mode="drop", wrap_negative_indices=False
         )
-        owners, _, _ = locate(first_tiles, count)
-        return cls(first_tiles[-1], owners, tokens.reshape(count, size), rows.reshape(-1, k))
+        owners, _, used = locate(first_tiles, count)
+        return cls(jnp.where(used, owners, -1), tokens.reshape(count, size), rows.reshape(-1, k))
 
     def combine(
         self, outputs: Float[Array, "tiles rows hidden"], weights: Float[Array, "tokens k"]

@@ -15,10 +15,12 @@ def mix(
     experts: Experts,
 ) -> Float[Array, "tokens hidden"]:
     tiles = Tiles.of(chosen, experts.count)
+    used = tiles.experts >= 0
+    order = jnp.flatnonzero(used, size=len(used))
 
     def write_tile(i: Array, outputs: Array) -> Array:
-        own = experts.run(tiles.experts[i], x[tiles.tokens[i]])
-        return lax.dynamic_update_index_in_dim(outputs, own.astype(x.dtype), i, 0)
+        own = experts.run(tiles.experts[order[i]], x[tiles.tokens[order[i]]])
+        return lax.dynamic_update_index_in_dim(outputs, own.astype(x.dtype), order[i], 0)
 
     outputs = jnp.zeros((*tiles.tokens.shape, x.shape[1]), x.dtype)
-    return tiles.combine(lax.fori_loop(0, tiles.used, write_tile, outputs), weights)
+    return tiles.combine(lax.fori_loop(0, used.sum(), write_tile, outputs), weights)

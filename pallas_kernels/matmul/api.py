@@ -8,10 +8,13 @@ them: pass arrays that were ready when the step began.
 
 from collections.abc import Callable
 
+import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.matmul import mosaic, xla
+from pallas_kernels.norm.reference import total
 from pallas_kernels.quantized import FP8
 
 # A product as partial sums, which the kernel that reads it adds up at no extra cost.
@@ -42,5 +45,13 @@ def gated_matmul(
     With `factors = (values, i)`, `weight` is `gate` alone, and the second factor is the `i`th
     block of columns of `values`.
     """
-    suits = backend is Backend.MOSAIC and mosaic.suits(len(x), weight, 1 if factors else 2)
-    return (mosaic if suits else xla).gated_matmul(x, weight, activation, factors)
+    if factors is None and backend is Backend.MOSAIC and mosaic.suits(len(x), weight, matrices=2):
+        return mosaic.gated_matmul(x, weight, activation)
+    # A gate alone has too few outputs to fill the GPU, unless it is split into terms.
+    gate = total(matmul(x, weight, backend=backend))
+    if factors is None:
+        gate, up = jnp.split(gate, 2, axis=1)
+    else:
+        outputs = weight.shape[0]
+        up = lax.dynamic_slice_in_dim(factors[0], factors[1] * outputs, outputs, axis=1)
+    return (activation(gate) * up).astype(x.dtype)

@@ -1,11 +1,9 @@
 """The products in plain JAX, which is also their reference."""
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from pallas_kernels.quantized import FP8, Quantized, dequantize, slice_rows
 
@@ -41,18 +39,3 @@ def _matmul_in_blocks(
         return lax.dynamic_update_slice_in_dim(out, product.astype(dtype), i * size, axis=1)
 
     return lax.fori_loop(0, -(-outputs // size), write_block, jnp.zeros((len(x), outputs), dtype))
-
-
-def gated_matmul(
-    x: Float[Array, "rows inputs"],
-    weight: Float[Array, "_outputs inputs"] | Quantized,
-    activation: Callable[[Array], Array],
-    factors: tuple[Float[Array, "rows _columns"], Int[Array, ""]] | None,
-) -> Float[Array, "rows outputs"]:
-    gate = matmul(x, weight)
-    if factors is None:
-        gate, up = jnp.split(gate, 2, axis=1)
-    else:
-        outputs = weight.shape[0]
-        up = lax.dynamic_slice_in_dim(factors[0], factors[1] * outputs, outputs, axis=1)
-    return (activation(gate.astype(jnp.float32)) * up).astype(x.dtype)

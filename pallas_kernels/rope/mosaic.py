@@ -1,7 +1,9 @@
-"""One warpgroup for each token, which loads all its heads, finishes them and stores them.
+"""One warpgroup for each run of a token's heads, which it loads, finishes and stores.
 
 For an FP8 pool it also finds each key's and value's scale, and stores that.
 """
+
+import math
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,8 @@ from pallas_kernels.hopper import Ref, load_vector
 from pallas_kernels.norm.reference import total
 from pallas_kernels.quantized import E4M3, scale_for
 from pallas_kernels.rope.reference import Halves, Rotation, finish_head
+
+_FEW_TOKENS = 128
 
 
 @jax.jit(static_argnames=("heads", "eps", "v_eps"))
@@ -31,8 +35,11 @@ def rotate_and_write(
 ) -> tuple[Float[Array, "tokens heads dim"] | None, Pool]:
     terms, tokens, all_heads, dim = qkv.shape
     halves = pl.ds(0, dim // 2), pl.ds(dim // 2, dim // 2)
-    slabs = scales = None
-    if all_heads > heads:
+    kv_heads, slabs, scales = (all_heads - heads) // 2, None, None
+    # A warpgroup finishes its heads one after another, so few tokens get one for each head.
+    q_run, kv_run = (1, 1) if tokens <= _FEW_TOKENS else (math.gcd(heads, 8), math.gcd(kv_heads, 4))
+    q_runs = heads // q_run
+    if kv_heads:
         slabs = jax.new_ref(pool.slabs)
         if pool.scales is not None:
             scales = jax.new_ref(lax.collapse(pool.scales, 0, 2))
@@ -45,7 +52,8 @@ def rotate_and_write(
         for half, values in zip(halves, head, strict=True):
             ref[half] = values.astype(ref.dtype)
 
-    def store_kv(slabs: Ref, slab: Array, place: tuple[int, int, Array], head: Halves) -> None:
+    def store_kv(slab: Array, place: tuple[int, Array, Array], head: Halves) -> None:
+        assert slabs is not None
         if scales is not None:
             scales[slab, *place] = scale = scale_for(jnp.maximum(*map(jnp.abs, head)).max())
             a, b = (lax.bitcast_convert_type((x / scale).astype(E4M3), slabs.dtype) for x in head)
@@ -53,29 +61,42 @@ def rotate_and_write(
         store(slabs.at[slab].at[place], head)
 
     def rotate_and_write(qkv_ref: Ref, angles: Ref, places: Ref, norms: Ref, q_ref: Ref) -> None:
-        token = lax.axis_index("token")
-        q_weight, k_weight = (None if ref is None else load(ref) for ref in norms)
+        token, run = lax.axis_index("token"), lax.axis_index("run")
         hopper.await_inputs()
         own = Rotation(*(load_vector(ref.at[token]) for ref in angles))
-        layer, page, offset = places[0][0], places[1][token], places[2][token]
-        # Every load comes before the first store, which the compiler could not move one past.
-        raw = [load(*(qkv_ref.at[t, token, h] for t in range(terms))) for h in range(all_heads)]
-        for head in range(heads):
-            store(q_ref.at[token, head], finish_head(raw[head], eps, q_weight, own))
-        if slabs is None:
-            return
 
-        @pl.when(page >= 0)
-        def _() -> None:
-            slab, kv_heads = pool.slab_index(page, layer), pool.group.kv_heads
-            for head in range(kv_heads):
-                k, v = raw[heads + head :: kv_heads]
-                store_kv(slabs, slab, (0, head, offset), finish_head(k, eps, k_weight, own))
-                store_kv(slabs, slab, (1, head, offset), finish_head(v, v_eps, None, None))
+        def load_run(first: Array, count: int) -> list[Halves]:
+            """Loads come before the first store, which the compiler could not move one past."""
+            return [
+                load(*(qkv_ref.at[term, token, first + head] for term in range(terms)))
+                for head in range(count)
+            ]
+
+        def queries() -> None:
+            weight, first = None if norms[0] is None else load(norms[0]), run * q_run
+            for head, q in enumerate(load_run(first, q_run)):
+                store(q_ref.at[token, first + head], finish_head(q, eps, weight, own))
+
+        def keys_and_values() -> None:
+            weight, first = None if norms[1] is None else load(norms[1]), (run - q_runs) * kv_run
+            layer, page, offset = places[0][0], places[1][token], places[2][token]
+            keys, values = (load_run(start + first, kv_run) for start in (heads, heads + kv_heads))
+
+            @pl.when(page >= 0)
+            def _() -> None:
+                slab = pool.slab_index(page, layer)
+                for head, (k, v) in enumerate(zip(keys, values, strict=True)):
+                    store_kv(slab, (0, first + head, offset), finish_head(k, eps, weight, own))
+                    store_kv(slab, (1, first + head, offset), finish_head(v, v_eps, None, None))
+
+        if heads:
+            pl.when(run < q_runs)(queries)
+        if kv_heads:
+            pl.when(run >= q_runs)(keys_and_values)
 
     (q,) = hopper.kernel(
         rotate_and_write,
-        grid={"token": tokens},
+        grid={"token": tokens, "run": q_runs + kv_heads // kv_run},
         infer_layouts=False,
         out_type=(jax.ShapeDtypeStruct((tokens, heads, dim), jnp.bfloat16) if heads else None,),
     )(qkv, rotation, places, (q_norm, k_norm))

@@ -1,14 +1,22 @@
 import jax
 import pytest
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kv_layout import Layout
 from pallas_kernels import Backend, hopper
+from pallas_kernels.attention.mosaic import gather
 
 
 @pytest.fixture(params=list(Layout))
 def layout(request):
     return request.param
+
+
+def gather_row_by_row(source, source_row, target):
+    @pl.loop(0, target.shape[0])
+    def _(row):
+        target[row] = source[divmod(source_row(row), source.shape[1])]
 
 
 @pytest.fixture
@@ -20,6 +28,9 @@ def interpreter(monkeypatch):
 
     # It runs one kernel at a time, and has no rule for dependent launch.
     monkeypatch.setattr(hopper, "await_inputs", lambda: None)
+    # Nor does it run inline code. Only the GPU's tests cover the addresses in `gather`.
+    monkeypatch.setattr(gather, "gather", gather_row_by_row)
+    monkeypatch.setattr(gather, "await_gathers", lambda pending: None)
     params = plgpu.InterpretGPUParams(detect_races=True)
     with jax.default_device(jax.devices("cpu")[0]), plgpu.force_gpu_interpret_mode(params):
         yield

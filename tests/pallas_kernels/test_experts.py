@@ -96,6 +96,14 @@ def test_mosaic_matches_numpy_in_the_interpreter(case, interpreter):
     check(case, Backend.MOSAIC)
 
 
+def test_a_lone_token_skips_choices_outside_the_experts(backend):
+    case = Mixture("plain", 4, k=3)
+    (*per_token, gate_up, down), _, expected = case.build(jnp.bfloat16)
+    for token in (np.s_[2:3], np.s_[3:4]):
+        out = case.function(backend)(*(x[token] for x in per_token), gate_up, down)
+        assert_rows_close(out, expected[token], TOLERANCE[jnp.bfloat16])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CORE + WIDE, ids=str)
 def test_mosaic_matches_numpy_on_the_gpu(case):

@@ -12,6 +12,7 @@ from pallas_kernels import Backend
 from pallas_kernels.matmul.api import gated_matmul, matmul
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.reference import Residual
+from pallas_kernels.rope import mosaic as rope_kernel
 from pallas_kernels.rope.api import rotate_and_write
 from pallas_kernels.rope.reference import Rotation
 from tests.pallas_kernels.cases import LAYER, Case, assert_rows_close
@@ -97,11 +98,14 @@ def test_add_norm_norms_adds_scales_and_norms_again(backend, normal, width):
 
 
 @pytest.mark.parametrize(
-    ("parts", "dim", "eps"), [("qkv", 256, EPS), ("kv", 512, EPS), ("q", 512, None)]
+    ("parts", "dim", "eps", "few_tokens"),
+    [("qkv", 256, EPS, 8), ("qkv", 256, EPS, 0), ("kv", 512, EPS, 8), ("q", 512, None, 0)],
 )
 def test_rotate_and_write_returns_queries_and_stores_the_rest(
-    backend, layout, normal, parts, dim, eps
+    backend, layout, normal, parts, dim, eps, few_tokens, monkeypatch
 ):
+    monkeypatch.setattr(rope_kernel, "_FEW_TOKENS", few_tokens)
+    rope_kernel.rotate_and_write.clear_cache()
     case = Case(((2, 2), (0, 0), (3, 34)), dim=dim, kv_heads=2, padding=1)
     _, pool, batch, _ = case.build(layout)
     pool, heads = pool.with_data(jnp.ones_like(pool.data)), 4 * ("q" in parts)
@@ -175,8 +179,7 @@ def test_each_fused_kernel_lowers_for_cuda(normal, rows, hidden, kind):
             ),
             add_norm(Residual(x, x[None], x[0], x[0, :1]), x[1], EPS, backend=Backend.MOSAIC),
             gated_matmul(x, weight, jax.nn.silu, backend=Backend.MOSAIC),
-            gated_matmul(x, weight, jax.nn.gelu, (x, np.int32(0)), backend=Backend.MOSAIC),
         )
 
     lowered = jax.jit(layer).trace(pool).lower(lowering_platforms=("cuda",))
-    assert lowered.as_text().count("@mosaic_gpu") == 5
+    assert lowered.as_text().count("@mosaic_gpu") == 4

@@ -1,7 +1,7 @@
 """Attention for few queries a sequence: decode, and short suffixes.
 
-A thread block takes one sequence, one KV head and one split of its keys. Warpgroup 1 loads keys
-and values into the ring, and warpgroup 0 computes.
+A thread block takes one sequence, one KV head and one split of its keys. Warpgroup 0 computes,
+and the others load keys and values into the ring.
 
 Both products are transposed (K Q^T, then V^T P), so that keys and channels fill wgmma's 64 rows,
 and the few (token, query head) pairs are its columns, of which 8 are enough. The queries and the
@@ -99,13 +99,17 @@ def _attend_splits(
         steps = div(blocks * (split + 1), plan.splits) - before
         first_block = div(first, BLOCK) + before
 
-        @pl.when(wg == 1)
+        @pl.when(wg > 0)
         def _load() -> None:
+            if plan.buffers.loaders > 1:
+                plgpu.set_max_registers(120, action="decrease")
             pl.loop(0, steps)(lambda step: ring.load(step, keys, first_block + step))
             ring.drain(steps)
 
         @pl.when(wg == 0)
         def _compute() -> None:
+            if plan.buffers.loaders > 1:
+                plgpu.set_max_registers(256, action="increase")
             plgpu.copy_gmem_to_smem(q_ref.at[tiles_ref[i, head]], q_smem, q_landed)
             scale = spans.scales[i] * math.log2(math.e)
 
@@ -173,6 +177,6 @@ def _attend_splits(
             "log_weights_smem": plgpu.SMEM((pairs,), jnp.float32),
             "ring": plan.buffers.ring(pool, readers=1),
         },
-        num_threads=2,
+        num_threads=1 + plan.buffers.loaders,
         thread_name="wg",
     )(q, tiles, Pieces.of(pool), layer[None], spans)

@@ -1,11 +1,12 @@
-"""The ring over an FP8 pool. Its readers still see bfloat16: the loading warpgroup converts.
+"""The ring over an FP8 pool. Its readers still see bfloat16: the loading warpgroups convert.
 
 Pages and their scales land in a second ring of stages, each a block of keys by at most 256
-channels. The loader starts one stage's copies and then converts the oldest stage, so all the
-others are in flight meanwhile.
+channels. A loader starts one stage's copies and then converts its oldest stage, so all the others
+are in flight meanwhile. Converting is slower than memory, so decode has one loader for the keys and
+one for the values, each with its own stages.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
@@ -29,12 +30,13 @@ _COPY_ALIGNMENT = 32  # float32 scales: a copy lands on a multiple of 128 bytes
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ConvertingRing(Ring):
-    stages: Ref  # [depth, BLOCK, width] bytes
-    scales: Ref  # [depth, pieces * pitch]
+    stages: Ref  # [loaders * depth, BLOCK, width] bytes
+    scales: Ref  # [loaders * depth, pieces * pitch]
     landed: Ref
+    loaders: int = field(metadata={"static": True})
 
     @classmethod
-    def with_stages(cls, pool: Pool, slots: int, depth: int, readers: int) -> Self:
+    def with_stages(cls, pool: Pool, slots: int, stages: int, readers: int, loaders: int) -> Self:
         dim, rows = pool.group.head_dim, min(pool.page_size, BLOCK)
         width, pieces = min(dim, MAX_COPY_WIDTH), BLOCK // rows
         transforms = hopper.swizzled(pool.data.dtype, _STRIP)
@@ -42,20 +44,26 @@ class ConvertingRing(Ring):
             plgpu.SMEM((slots, BLOCK, dim), jnp.bfloat16, transforms=SWIZZLED),
             plgpu.Barrier(num_barriers=slots),
             plgpu.Barrier(num_arrivals=readers, num_barriers=slots),
-            None,
-            plgpu.SMEM((depth, BLOCK, width), pool.data.dtype, transforms=transforms),
-            plgpu.SMEM((depth, pieces * max(rows, _COPY_ALIGNMENT)), jnp.float32),
-            plgpu.Barrier(num_arrivals=2 * pieces, num_barriers=depth),
+            plgpu.SMEM((stages, BLOCK, width), pool.data.dtype, transforms=transforms),
+            plgpu.SMEM((stages, pieces * max(rows, _COPY_ALIGNMENT)), jnp.float32),
+            plgpu.Barrier(num_arrivals=2 * pieces, num_barriers=stages),
+            loaders,
         )
 
     @property
     def _depth(self) -> int:
-        return self.stages.shape[0]
+        return self.stages.shape[0] // self.loaders
 
     @property
     def _parts(self) -> int:
         """Stages to an item."""
         return self.buffers.shape[2] // self.stages.shape[2]
+
+    def _place(self, stage: Array) -> tuple[Array, Array, Array]:
+        """Of this loader's nth stage: its buffer, its item, and which part of that it is."""
+        loader = rem(lax.axis_index("wg"), self.loaders)
+        item = div(stage, self._parts) * self.loaders + loader
+        return loader * self._depth + rem(stage, self._depth), item, rem(stage, self._parts)
 
     def load(self, step: Array, keys: Keys, block: Array) -> None:
         """Starts items `2 * step` and `2 * step + 1`. Later calls, or `drain`, complete them."""
@@ -64,30 +72,33 @@ class ConvertingRing(Ring):
         pieces = [keys.piece(block * BLOCK + start) for start in range(0, BLOCK, rows)]
         pitch = self.scales.shape[1] // len(pieces)
 
-        @pl.loop(0, 2 * self._parts)
+        count = 2 * self._parts // self.loaders
+
+        @pl.loop(0, count)
         def _(index: Array) -> None:
-            stage = 2 * self._parts * step + index
-            slot, channels = rem(stage, self._depth), pl.ds(rem(index, self._parts) * width, width)
+            slot, item, part = self._place(stage := count * step + index)
+            channels = pl.ds(part * width, width)
             copy = partial(plgpu.copy_gmem_to_smem, barrier=self.landed.at[slot])
             for i, piece in enumerate(pieces):
-                piece += div(index, self._parts) * keys.value_offset
+                piece += rem(item, 2) * keys.value_offset
                 copy(values.at[piece, :, channels], self.stages.at[slot, pl.ds(i * rows, rows)])
                 copy(scales.at[piece], self.scales.at[slot, pl.ds(i * pitch, rows)])
             oldest = stage - (self._depth - 1)
             pl.when(oldest >= 0)(partial(self._convert, oldest))
 
     def drain(self, steps: Array) -> None:
-        stop = 2 * self._parts * steps
+        items = steps * (2 // self.loaders)  # of this loader
+        stop = items * self._parts
         pl.loop(jnp.maximum(stop - (self._depth - 1), 0), stop)(self._convert)
-        super().drain(steps)
+
+        @pl.loop(jnp.maximum(items - self.slots // self.loaders, 0), items)
+        def _(own: Array) -> None:
+            self.await_free(self._place(own * self._parts)[1] + self.slots)
 
     def _convert(self, stage: Array) -> None:
-        source, width = rem(stage, self._depth), self.stages.shape[2]
-        item, part = div(stage, self._parts), rem(stage, self._parts)
+        (source, item, part), width = self._place(stage), self.stages.shape[2]
         slot = rem(item, self.slots)
-        pl.when((item >= self.slots) & (part == 0))(
-            partial(plgpu.barrier_wait, self.freed.at[slot])
-        )
+        pl.when(part == 0)(partial(self.await_free, item))
         plgpu.barrier_wait(self.landed.at[source])
         scales = lax.broadcast_in_dim(self._row_scales(source), (BLOCK, _STRIP), [0])
         for column in range(0, width, _STRIP):

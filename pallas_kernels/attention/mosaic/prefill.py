@@ -28,7 +28,7 @@ from pallas_kernels import hopper
 from pallas_kernels.attention.mosaic.ring import BLOCK, MASKED, Keys, Pieces, Ring
 from pallas_kernels.attention.mosaic.tuning import Buffers
 from pallas_kernels.attention.spans import Spans, oldest_key
-from pallas_kernels.hopper import SWIZZLE_ROWS, SWIZZLED, Ref, div, iota, rem
+from pallas_kernels.hopper import SWIZZLED, Ref, div, iota, rem
 
 _ROWS = 64  # of one wgmma
 _SCORES = (_ROWS, BLOCK)
@@ -61,8 +61,8 @@ def attend(
     window = pool.group.window
     by_channel = dim > 256
     width, tile_size = (dim // 2, _ROWS) if by_channel else (dim, 2 * _ROWS)
-    # Small pages and FP8 need that shared memory for staging, so there each computes whole scores.
-    exchanges = by_channel and pool.page_size >= SWIZZLE_ROWS and pool.scales is None
+    # FP8 needs that shared memory for its stages, so there each computes whole scores.
+    exchanges = by_channel and pool.scales is None
     tiles = -(-tokens // tile_size)
 
     def prefill_attention(

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from kv_layout import Pool
-from pallas_kernels.hopper import MAX_COPY_WIDTH, SWIZZLE_ROWS, SWIZZLED, Ref, div, iota, rem, tiled
+from pallas_kernels.hopper import SWIZZLED, Ref, div, iota, rem
 
 BLOCK = 64
 MASKED = -1e30  # the running maximum of a row that has seen no key; finite, so that it cancels
@@ -81,22 +81,18 @@ class Ring:
     buffers: Ref  # [slots, BLOCK, dim]
     filled: Ref
     freed: Ref
-    staging: tuple[Ref, Ref] | None  # a buffer and its barrier, for pages under SWIZZLE_ROWS
+
+    @staticmethod
+    def copies(page_size: int) -> int:
+        """That arrive on an item's barrier."""
+        return -(-BLOCK // page_size)
 
     @classmethod
     def scratch(cls, pool: Pool, slots: int, readers: int) -> Self:
-        dim, dtype = pool.group.head_dim, pool.data.dtype
-        copies, staging = -(-BLOCK // pool.page_size), None
-        if pool.page_size < SWIZZLE_ROWS:
-            # Left to itself, Mosaic swizzles this buffer too, and then misreads what TMA wrote.
-            shape = (BLOCK, min(dim, MAX_COPY_WIDTH))
-            buffer = plgpu.SMEM(shape, dtype, transforms=(tiled(pool.page_size),))
-            copies, staging = 1, (buffer, plgpu.Barrier(num_arrivals=copies))
         return cls(
-            plgpu.SMEM((slots, BLOCK, dim), dtype, transforms=SWIZZLED),
-            plgpu.Barrier(num_arrivals=copies, num_barriers=slots),
+            plgpu.SMEM((slots, BLOCK, pool.group.head_dim), pool.data.dtype, transforms=SWIZZLED),
+            plgpu.Barrier(num_arrivals=cls.copies(pool.page_size), num_barriers=slots),
             plgpu.Barrier(num_arrivals=readers, num_barriers=slots),
-            staging,
         )
 
     @property
@@ -111,44 +107,24 @@ class Ring:
     def release(self, item: Array) -> None:
         plgpu.barrier_arrive(self.freed.at[rem(item, self.slots)])
 
+    def await_free(self, item: Array) -> None:
+        freed = self.freed.at[rem(item, self.slots)]
+        pl.when(item >= self.slots)(partial(plgpu.barrier_wait, freed))
+
     def load(self, step: Array, keys: Keys, block: Array) -> None:
         """Loads a block's keys and values as items `2 * step` and `2 * step + 1`."""
         rows = keys.pieces.rows
-        starts = () if self.staging else range(0, BLOCK, rows)
         # Read the page table before waiting for a buffer, to hide its latency.
-        pieces = [keys.piece(block * BLOCK + start) for start in starts]
+        pieces = {start: keys.piece(block * BLOCK + start) for start in range(0, BLOCK, rows)}
         for item, offset in ((2 * step, 0), (2 * step + 1, keys.value_offset)):
             slot = rem(item, self.slots)
-            pl.when(item >= self.slots)(partial(plgpu.barrier_wait, self.freed.at[slot]))
-            for start, piece in zip(starts, pieces, strict=True):
+            self.await_free(item)
+            for start, piece in pieces.items():
                 plgpu.copy_gmem_to_smem(
                     keys.pieces.values.at[piece + offset],
                     self.buffers.at[slot, pl.ds(start, rows)],
                     self.filled.at[slot],
                 )
-            if self.staging:
-                self._load_small_pages(*self.staging, slot, keys, block, offset)
-
-    def _load_small_pages(
-        self, buffer: Ref, landed: Ref, slot: Array, keys: Keys, block: Array, offset: int
-    ) -> None:
-        """These don't fill a swizzle tile, so they land as plain rows and go through registers."""
-        rows, width = keys.pieces.rows, buffer.shape[1]
-        for left in range(0, self.buffers.shape[2], width):
-
-            @pl.loop(0, BLOCK // rows)
-            def _(page: Array, left: int = left) -> None:
-                piece = keys.piece(block * BLOCK + page * rows) + offset
-                source = keys.pieces.values.at[piece, :, pl.ds(left, width)]
-                plgpu.copy_gmem_to_smem(source, buffer.at[pl.ds(page * rows, rows)], landed)
-
-            plgpu.barrier_wait(landed)
-            for column in range(0, width, 64):
-                self.buffers[slot, :, pl.ds(left + column, 64)] = plgpu.load(
-                    buffer.at[:, pl.ds(column, 64)], layout=plgpu.Layout.WGMMA, optimized=False
-                )
-            plgpu.commit_smem()
-        plgpu.barrier_arrive(self.filled.at[slot])
 
     def drain(self, steps: Array) -> None:
         """Waits for the last releases, so that no barrier is left with an arrival pending."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from kv_layout import Batch, Pool
 from pallas_kernels.attention.mosaic.fp8 import ConvertingRing
+from pallas_kernels.attention.mosaic.gather import GatheringRing
 from pallas_kernels.attention.mosaic.ring import BLOCK, Ring
 from pallas_kernels.hopper import MAX_COPY_WIDTH, SMS, SWIZZLE_ROWS
 
@@ -17,12 +18,14 @@ MAX_DECODE_ROWS = 40
 @dataclass(frozen=True)
 class Buffers:
     slots: int  # of the ring
-    stages: int = 0  # in which FP8 lands; their number is not tuned
+    stages: int = 0  # in which FP8 lands
+    loaders: int = 1  # warpgroups
 
     def ring(self, pool: Pool, readers: int) -> Ring:
         if self.stages:
-            return ConvertingRing.with_stages(pool, self.slots, self.stages, readers)
-        return Ring.scratch(pool, self.slots, readers)
+            return ConvertingRing.with_stages(pool, self.slots, self.stages, readers, self.loaders)
+        kind = GatheringRing if pool.page_size < SWIZZLE_ROWS else Ring
+        return kind.scratch(pool, self.slots, readers)
 
 
 @dataclass(frozen=True)
@@ -43,13 +46,11 @@ def for_decode(pool: Pool, batch: Batch, rows: int) -> DecodePlan:
     group = pool.group
     reserved = -(-rows // SWIZZLE_ROWS) * SWIZZLE_ROWS * (group.head_dim + BLOCK) * 2
     slot_bytes, staged = BLOCK * group.head_dim * 2, BLOCK * min(group.head_dim, MAX_COPY_WIDTH)
-    if pool.page_size < SWIZZLE_ROWS:
-        reserved += staged * 2
     if pool.scales is None:
         buffers = Buffers(min((_SMEM_BYTES - reserved) // slot_bytes, 6))
     else:  # the stages hide the memory's latency, so they get the room
         stages = (_SMEM_BYTES - reserved - 2 * slot_bytes) // (staged + _MAX_SCALE_BYTES)
-        buffers = Buffers(2, min(stages, 8))
+        buffers = Buffers(2, min(stages // 2 * 2, 8), loaders=2)
 
     keys = batch.page_tables[group.name].shape[1] * pool.page_size
     if group.window is not None:
