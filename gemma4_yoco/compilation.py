@@ -39,5 +39,11 @@ def prepare_for_several_processes() -> None:
 def compiler_options() -> dict[str, Any]:
     if jax.default_backend() != "gpu":
         return {}
-    # Tuning Triton's products takes most of the compile time, and cuBLAS is as fast on ours.
-    return {"xla_gpu_enable_triton_gemm": False}
+    return {
+        # Tuning Triton's products takes most of the compile time, and cuBLAS is as fast on ours.
+        "xla_gpu_enable_triton_gemm": False,
+        # Loops and branches stay inside the CUDA graph, and never wait for the host.
+        "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
+        # A kernel that is fused with a slice of its operand would end the graph.
+        "xla_gpu_enable_dynamic_slice_fusion": False,
+    }

@@ -102,6 +102,7 @@ class LLM:
             prefix_cache=bool(prefix_cache),
             host_cache_bytes=int(host_cache_bytes),
             draft_tokens=drafting.tokens,
+            burst=memory.default_burst(config, geometry, devices),
         )
         memory.bytes_left(weights, memory.pool_bytes(geometry, limits.pages), mesh)
         memory.check_host_tier(geometry, limits.host_cache_bytes, devices)

@@ -1,7 +1,7 @@
 """Times the attention kernels at Gemma 4's shapes against the GPU's ceilings, SGLang and SDPA.
 
-Every result is checked against float32 maths before it is timed. A timed program makes a chain of
-calls, each on another layer of the pool, so neither launches nor the L2 cache flatter small cases.
+Every result is checked against float32 maths before it is timed. A timed program loops over a chain
+of calls, each on another layer of the pool, so neither launches nor the L2 cache flatter small cases.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from targets import Results, Section, Target, parser_for, run, same_speed
 
 from gemma4_yoco.bench import plots
 from gemma4_yoco.bench.ceilings import Ceilings, measure_ceilings, seconds_per_call
+from gemma4_yoco.compilation import compiler_options
 from kv_layout import Batch, Geometry, Group, Layout, Pool
 from pallas_kernels import Backend, paged_attention
 
@@ -51,15 +52,16 @@ def inputs(work: Work, layout: Layout, kv_dtype: str | None) -> tuple[jax.Array,
     table, group = work.page_table, Group("kv", work.layers, work.kv_heads, work.dim, work.window)
     shape = Geometry((group,), layout, work.page).pool_shape(group, table.size)
     normal = partial(jax.random.normal, dtype=jnp.bfloat16)
+    tokens = queries.sum() + -queries.sum() % 8  # a model pads them so
     batch = Batch(
-        jnp.zeros(queries.sum(), jnp.int32),
+        jnp.zeros(tokens, jnp.int32),
         jnp.asarray([0, *queries.cumsum()]),
         jnp.asarray(contexts),
         {"kv": jnp.asarray(table)},
         int(queries.max()),
         decoding=int((queries == 1).sum()) if queries.max() > 1 else 0,
     )
-    q = normal(jax.random.key(0), (queries.sum(), HEADS, work.dim))
+    q = normal(jax.random.key(0), (tokens, HEADS, work.dim))
     data, scales = normal(jax.random.key(1), shape), None
     if kv_dtype:
         data = jax.lax.bitcast_convert_type(data.astype(jnp.float8_e4m3fn), jnp.uint8)
@@ -82,15 +84,19 @@ def relative_error(
 
 
 def chain(
-    backend: Backend, q: jax.Array, pool: Pool, batch: Batch, layers: list[jax.Array]
+    backend: Backend, laps: int, q: jax.Array, pool: Pool, batch: Batch, layers: list[jax.Array]
 ) -> list[jax.Array]:
-    """Each layer's output. Each waits for the one before, as in a model."""
+    """Each layer's output, so many times over. Each waits for the one before, as in a model."""
     attend = jax.jit(partial(paged_attention, scale=q.shape[-1] ** -0.5, backend=backend))
-    outs = []
-    for layer in layers:
-        q, out = jax.lax.optimization_barrier((q, attend(q, pool, layer, batch)))
-        outs.append(out)
-    return outs
+
+    def lap(_: jax.Array, carry: tuple[jax.Array, list[jax.Array]]) -> Any:
+        q, outs = carry[0], []
+        for layer in layers:
+            q, out = jax.lax.optimization_barrier((q, attend(q, pool, layer, batch)))
+            outs.append(out)
+        return q, outs
+
+    return jax.lax.fori_loop(0, laps, lap, (q, [q] * len(layers)))[1]
 
 
 def prepare(work: Work, layout: Layout, kv_dtype: str | None = None) -> Callable[[], float]:
@@ -100,10 +106,17 @@ def prepare(work: Work, layout: Layout, kv_dtype: str | None = None) -> Callable
         [jnp.int32(n % work.layers) for n in range(work.calls)],
     )
     backend = Backend.XLA if work.tiny else Backend.MOSAIC
-    calls = partial(jax.jit(partial(chain, backend)).lower(*arrays).compile(), *arrays)
-    if not (error := relative_error(calls()[0], *arrays[:3], work.checked_tokens)) < TOLERANCE:
+    program = jax.jit(partial(chain, backend)).lower(1, *arrays).compile(compiler_options())
+    out = program(1, *arrays)[0]
+    if not (error := relative_error(out, *arrays[:3], work.checked_tokens)) < TOLERANCE:
         raise AssertionError(f"{work}, {layout}: {error:.3f} away from the reference")
-    return lambda: seconds_per_call(calls, 4, 5) / work.calls
+
+    def seconds() -> float:
+        """Many laps less one, so that launching the program does not count."""
+        many, one = (seconds_per_call(partial(program, n, *arrays), 1, 5) for n in (work.laps, 1))
+        return (many - one) / (work.laps - 1) / work.calls
+
+    return seconds
 
 
 def time_peers(work: Work, args: argparse.Namespace) -> dict[str, dict[str, float]]:

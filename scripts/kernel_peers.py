@@ -66,13 +66,13 @@ class Case:
                 calls()
             replay = graph.replay
         times = []
-        for _ in range(6 if ON_GPU else 2):
+        for _ in range(4 if ON_GPU else 2):
             start = time.perf_counter()
-            for _ in range(repeats := 4 if ON_GPU else 1):
+            for _ in range(laps := self.work.laps if ON_GPU else 1):
                 replay()
             if ON_GPU:
                 torch.cuda.synchronize()
-            times.append((time.perf_counter() - start) / repeats / self.work.calls)
+            times.append((time.perf_counter() - start) / laps / self.work.calls)
         return statistics.median(times[1:])
 
     def _reference(self, token: int) -> torch.Tensor:

@@ -43,10 +43,16 @@ class Work:
 
     @property
     def calls(self) -> int:
-        """In one timed program. They take the layers in turn."""
+        """In one lap. They take the layers in turn."""
         if self.tiny or self.flops > 10**12:
             return 2
-        return int(np.clip(2**27 // self.bytes, 32, 256))
+        return int(np.clip(2**27 // self.bytes, 8 if self.bytes > 2**29 else 32, 128))
+
+    @property
+    def laps(self) -> int:
+        """Of those calls in one timing, which then takes a Hopper GPU about 50 ms."""
+        seconds = max(self.flops / 6e14, self.bytes / 3e12, 6e-6) * self.calls
+        return 64 if self.tiny else max(round(0.05 / seconds), 2)
 
     @property
     def layers(self) -> int:

@@ -12,7 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from gemma4_yoco.bench import contenders, work
+from gemma4_yoco import work
+from gemma4_yoco.bench import contenders
 from gemma4_yoco.bench.ceilings import measure_ceilings
 from gemma4_yoco.bench.contenders import Contender
 from gemma4_yoco.llm import LLM

@@ -4,10 +4,11 @@ A step's tokens go from here into the next step, so the host need not see them f
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from gemma4_yoco import step
@@ -25,7 +26,6 @@ from pallas_kernels import Backend
 type History = Past  # a row for each slot, and a last one for padding
 type Logits = Float[Array, "rows vocab"]
 type Ints = Int[Array, " rows"]
-type Inputs = Parcel[tuple[Batch, Ints]]  # a step's batch, and its decoding sequences' slots
 
 
 class Choice(NamedTuple):
@@ -37,25 +37,27 @@ class Choice(NamedTuple):
     accepted: Ints | None = None
 
 
+class Burst(NamedTuple):
+    """Decode steps that follow each other on the device, with no host between them."""
+
+    steps: Int[Array, ""]
+    sampling: Sampling
+
+    def draw(self, logits: Logits, positions: Ints) -> Ints:
+        return lax.cond(
+            self.sampling.temperature.any(),
+            lambda: sample(logits, self.sampling, positions),
+            lambda: logits.argmax(axis=-1),
+        )
+
+
 def remember(history: History, slot: Int[Array, ""], tokens: Int[Array, " width"]) -> History:
     return history._replace(tokens=history.tokens.at[slot].set(tokens))
 
 
-def feed(history: History, inputs: Inputs) -> Batch:
-    """Fills in the decoding sequences, whose lengths the host can only bound while drafts fly.
-
-    One that drafts have already taken to its end is fed its last token once more.
-    """
-    batch, slots = inputs.open()
-    count = len(slots)
-    lengths = jnp.minimum(history.lengths[slots] + 1, batch.context_lens[:count])
-    # Decoding sequences come first and without gaps, so a sequence's index is its token's too.
-    tokens = jnp.where(lengths > 0, history.tokens[slots, lengths - 1], batch.tokens[:count])
-    return replace(
-        batch,
-        tokens=batch.tokens.at[:count].set(tokens),
-        context_lens=batch.context_lens.at[:count].set(lengths),
-    )
+def feed(history: History, inputs: Parcel[tuple[Batch, Ints]]) -> Batch:
+    """A step's batch, from the host's and its decoding sequences' slots."""
+    return _filled(history, *inputs.open())
 
 
 def likeliest(
@@ -68,13 +70,43 @@ def likeliest(
 
 
 def decoded(
-    model: Model, cache: Cache, history: History, inputs: Inputs, *, backend: Backend
-) -> tuple[Logits, Choice, History, Cache]:
-    """A whole greedy decode step. In several programs, it would take the host longer than a GPU."""
-    batch, (_, slots) = feed(history, inputs), inputs.open()
-    states, cache = step.self_decoder(model, cache, batch, backend=backend)
-    hidden = step.last(step.cross_decoder(model, states, cache, batch, backend=backend))
-    return *likeliest(model.decoder.vocabulary, history, hidden, slots, batch.context_lens), cache
+    model: Model,
+    cache: Cache,
+    history: History,
+    inputs: Parcel[tuple[Batch, Ints, Burst | None]],
+    *,
+    longest: int,
+    backend: Backend,
+) -> tuple[Logits, Choice, Choice | None, History, Cache]:
+    """One greedy decode step, or a burst of up to `longest` steps that draw their own tokens.
+
+    Returns the last step's logits and choice, then a burst's choices by step.
+    """
+    batch, slots, burst = inputs.open()
+
+    def advance(history: History, cache: Cache) -> tuple[Logits, Choice, History, Cache]:
+        own = _filled(history, batch, slots)
+        states, cache = step.self_decoder(model, cache, own, backend=backend)
+        hidden = step.last(step.cross_decoder(model, states, cache, own, backend=backend))
+        logits, positions = model.decoder.vocabulary.logits(hidden), own.context_lens
+        tokens = logits.argmax(axis=-1) if burst is None else burst.draw(logits, positions)
+        history = _record(history, slots, positions, tokens[:, None], 0, hidden)
+        return logits, Choice(tokens, step.logprobs_of(logits, tokens)), history, cache
+
+    def add_step(i: Array, carry: tuple[Logits, Choice, History, Cache]) -> Any:
+        logits, choice, *state = advance(*carry[2:])
+        return logits, jax.tree.map(lambda all, new: all.at[i].set(new), carry[1], choice), *state
+
+    if burst is None:
+        logits, choice, history, cache = advance(history, cache)
+        return logits, choice, None, history, cache
+    size = longest, len(slots)
+    logits = jnp.zeros((len(slots), model.config.vocab_size))
+    choices = Choice(jnp.zeros(size, jnp.int32), jnp.zeros(size))
+    logits, choices, history, cache = lax.fori_loop(
+        0, burst.steps, add_step, (logits, choices, history, cache)
+    )
+    return logits, jax.tree.map(lambda x: x[burst.steps - 1], choices), choices, history, cache
 
 
 def steered(history: History, logits: Logits, steering: Steering, slots: Ints) -> Logits:
@@ -133,6 +165,22 @@ def speculated(
     )
     history = _record(history, slots, lengths + 1, tokens, accepted, hidden)
     return logits, Choice(tokens, step.logprobs_of(logits, tokens), None, accepted), history, cache
+
+
+def _filled(history: History, batch: Batch, slots: Int[Array, " decoding"]) -> Batch:
+    """Fills in the decoding sequences, for whose lengths the host gives an upper bound.
+
+    One that drafts have already taken to its end is fed its last token once more.
+    """
+    count = len(slots)
+    lengths = jnp.minimum(history.lengths[slots] + 1, batch.context_lens[:count])
+    # Decoding sequences come first and without gaps, so a sequence's index is its token's too.
+    tokens = jnp.where(lengths > 0, history.tokens[slots, lengths - 1], batch.tokens[:count])
+    return replace(
+        batch,
+        tokens=batch.tokens.at[:count].set(tokens),
+        context_lens=batch.context_lens.at[:count].set(lengths),
+    )
 
 
 def _record(

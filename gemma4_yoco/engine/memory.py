@@ -9,8 +9,9 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from gemma4_yoco import sharding
+from gemma4_yoco import sharding, work
 from gemma4_yoco.buckets import bucket
+from gemma4_yoco.config import ModelConfig
 from gemma4_yoco.errors import CacheTooSmallError, SettingError
 from kv_layout import AnyGroup, Geometry, Group
 
@@ -19,6 +20,8 @@ WORKSPACE_BYTES = 3 * GIB  # left free on the device for a step's temporaries
 STEP_OUTPUT_BYTES = GIB // 4  # of whole distributions or hidden states
 GPU_BATCH_TOKENS = 8192
 _DRAFT_ROWS = 160  # drawing from so many takes 1 GiB, and arithmetic starts to bound the step
+_BURST_BYTES = 32 * GIB  # about 10 ms of reading weights. A launch takes the host up to 6 ms
+_LONGEST_BURST = 8
 _TOKENS_PER_SLOT = 2048  # the length of sequence that scarce memory is divided for
 _SMALLER_WEIGHTS = 'dtype="bfloat16", quantization="fp8" and tensor_parallel each make them smaller'
 
@@ -32,6 +35,7 @@ class Limits:
     prefix_cache: bool = False
     host_cache_bytes: int = 0
     draft_tokens: int = 0
+    burst: int = 1  # the most decode steps in one program
 
     @property
     def max_step(self) -> int:
@@ -60,6 +64,14 @@ def default_batch_tokens() -> int:
 
 def default_num_seqs() -> int:
     return 16 if jax.default_backend() == "cpu" else 128
+
+
+def default_burst(config: ModelConfig, geometry: Geometry, devices: int) -> int:
+    """Enough decode steps to keep a GPU busy for longer than the host takes to launch them."""
+    if jax.default_backend() == "cpu":
+        return 1
+    step_bytes = work.decode_bytes(config, geometry, batch=1, context=1)
+    return min(-(-_BURST_BYTES * devices // step_bytes), _LONGEST_BURST)
 
 
 def free_device_bytes(mesh: Mesh | None = None) -> int:
@@ -142,6 +154,7 @@ def fit(
     prefix_cache: bool = False,
     host_cache_bytes: int = 0,
     draft_tokens: int = 0,
+    burst: int = 1,
 ) -> Limits:
     """Divides at most `budget` bytes among the pools. No `max_model_len` means what fits."""
     step = _max_step(max_batch_tokens, draft_tokens)
@@ -183,4 +196,5 @@ def fit(
     dealt = pages(too_many - 1)
     seqs = min(max_num_seqs, *dealt.values())  # each holds a page at least
     tokens = min(max_batch_tokens, length * seqs)
-    return Limits(length, seqs, tokens, dealt, prefix_cache, host_cache_bytes, draft_tokens)
+    burst = 1 if draft_tokens else min(burst, tokens)
+    return Limits(length, seqs, tokens, dealt, prefix_cache, host_cache_bytes, draft_tokens, burst)

@@ -59,7 +59,7 @@ class _Ticket:
 
 
 class _Values(NamedTuple):
-    chosen: Choice  # by output
+    chosen: Choice  # by output; after a burst, by step and output
     given: Choice | None = None  # by row: the prompts' own tokens
 
 
@@ -89,6 +89,7 @@ class Generating:
         ticket = _Ticket(request, params, stop_ids(params, self._defaults))
         sequence = Sequence(prompt, first_row, length, ticket)
         sequence.steered = params.penalised or request.constraint is not None
+        sequence.stepwise = sequence.steered or bool(params.logprobs)
         return sequence
 
     def launch(self, runner: Runner, step: Step) -> Head | None:
@@ -106,7 +107,9 @@ class Generating:
             return runner.choose(greedy, params, self._steering(runner, step, len(greedy.slots)))
 
         if step.shape.kind is Kind.DECODE:
-            greedy = runner.decode(step)
+            greedy, choices = runner.decode(step, params)
+            if choices and step.burst > 1:
+                return lambda: _Values(choices)
             return lambda: _Values(choose(greedy))
         if (rows := runner.forward(step)) is None:
             return None
@@ -165,7 +168,8 @@ class Generating:
         request.cached_tokens = sequence.cached or 0
 
         i, accepted = output.number, values.chosen.accepted
-        for place in [i] if accepted is None else [(i, j) for j in range(accepted[i] + 1)]:
+        places: list[Any] = [i] if output.burst == 1 else [(j, i) for j in range(output.burst)]
+        for place in places if accepted is None else [(i, j) for j in range(accepted[i] + 1)]:
             token = _token(values.chosen, place, count)
             sequence.append(token.id)
             if token.id in ticket.stop_ids:

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from gemma4_yoco import sharding
 from gemma4_yoco import step as pure
 from gemma4_yoco.engine import history
-from gemma4_yoco.engine.history import Choice, History, Logits
+from gemma4_yoco.engine.history import Burst, Choice, History, Logits
 from gemma4_yoco.engine.memory import Limits
 from gemma4_yoco.engine.parcel import Parcel
 from gemma4_yoco.engine.programs import Programs
@@ -129,15 +129,20 @@ class Runner:
         )
         return Greedy(logits, choice, slots)
 
-    def decode(self, step: Step) -> Greedy:
-        """`forward` and `likeliest` in one program, for a step with no prompts."""
-        logits, choice, self._history, self.cache = self.programs(
+    def decode(self, step: Step, params: Sequence[SamplingParams]) -> tuple[Greedy, Choice | None]:
+        """A step with no prompts, or a burst of them. That also gives its final choices, by step."""
+        burst, longest = None, self._limits.burst
+        if longest > 1:
+            steps: Any = np.int32(step.burst)
+            burst = Burst(steps, Sampling.of(params if steps > 1 else (), len(step.slots)))
+        logits, choice, choices, self._history, self.cache = self.programs(
             history.decoded,
-            *(self.model, self.cache, self._history, Parcel.of((step.batch, step.slots))),
+            *(self.model, self.cache, self._history, Parcel.of((step.batch, step.slots, burst))),
             donate=("cache", "history"),
+            longest=longest,
             backend=self.backend,
         )
-        return Greedy(logits, choice, step.slots)
+        return Greedy(logits, choice, step.slots), choices
 
     def choose(
         self, greedy: Greedy, params: Sequence[SamplingParams], steering: Steering | None

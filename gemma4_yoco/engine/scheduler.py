@@ -76,11 +76,12 @@ class Scheduler:
         if self.prefixes:
             step.transfers = self.prefixes.drain()
         for sequence, count in decodes.items():
-            sequence.fed, sequence.drafts = sequence.fed + 1, sequence.drafts + count - 1
+            sequence.fed += step.burst
+            sequence.drafts += count - step.burst
         for sequence, count in prefills.items():
             sequence.fed += count
             self.counters.skipped_rows += count
-        for sequence, _, _, start, stop, _ in step.outputs:
+        for sequence, _, _, start, stop, *_ in step.outputs:
             sequence.in_flight += 1
             if sequence in prefills:
                 sequence.next_row = stop
@@ -116,6 +117,7 @@ class Scheduler:
             if sequence.fed < sequence.length:
                 twin._start(copy := sequence.remainder(), 0)
                 copy.prefill_to, copy.steered = sequence.unfed, sequence.steered
+                copy.stepwise = sequence.stepwise
         twin.waiting.extend(sequence.remainder() for sequence in self.waiting)
         for step in iter(twin.next_step, None):
             yield step.shape
@@ -211,4 +213,5 @@ class Scheduler:
             return kind, dict.fromkeys(decoding, 1), prefills
         if self._limits.drafts_for(len(decoding)) and not any(s.steered for s in decoding):
             return Kind.DRAFT, dict.fromkeys(decoding, 1 + self._limits.draft_tokens), {}
-        return Kind.DECODE, dict.fromkeys(decoding, 1), {}
+        left = (1 if s.stepwise else min(s.length - s.fed, self._limits.burst) for s in decoding)
+        return Kind.DECODE, dict.fromkeys(decoding, min(left, default=1)), {}

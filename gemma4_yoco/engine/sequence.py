@@ -25,6 +25,7 @@ class Sequence:
         self.in_flight = 0  # steps whose output it has yet to receive
         self.cached: int | None = None  # prompt tokens found in the prefix cache when it started
         self.steered = False  # each token's distribution depends on the one before: no drafts
+        self.stepwise = False  # each step's logits are needed: no bursts
         self.spent = False  # it has been fed to its length, and has left the scheduler
         self.ended = False  # it takes no more output
 

@@ -44,6 +44,7 @@ class Output(NamedTuple):
     start: int  # a lower bound while drafts are in flight
     stop: int
     place: slice
+    burst: int = 1  # as its step's
 
     @property
     def chooses(self) -> bool:
@@ -63,6 +64,11 @@ class Step:
     admitted: list[Sequence] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)  # to be made before it
 
+    @property
+    def burst(self) -> int:
+        """How many times the device repeats it. Only a decode step can be repeated."""
+        return self.outputs[0].burst if self.outputs else 1
+
 
 class Packer:
     def __init__(self, limits: Limits, allocator: Allocator) -> None:
@@ -73,12 +79,13 @@ class Packer:
 
     def pack(self, kind: Kind, decodes: Chunks, prefills: Chunks) -> Step:
         outputs: list[Output] = []
-        total = 0
+        total, burst = 0, max(decodes.values()) if kind is Kind.DECODE else 1
         for sequence, count in (dict.fromkeys(decodes, 1) | prefills).items():
             start = sequence.fed if sequence in decodes else max(sequence.fed, sequence.next_row)
             if start < (stop := sequence.fed + count):
                 place = slice(total, total + stop - start)
-                outputs.append(Output(sequence, sequence.slot, len(outputs), start, stop, place))
+                own = sequence.slot, len(outputs), start, stop, place, burst
+                outputs.append(Output(sequence, *own))
                 total += stop - start
         # With a row each, the cross-decoder takes the decode kernels.
         single = total == len(outputs)

@@ -1,6 +1,7 @@
 """Gemma 4's assistants: a few layers that own no KV, and read their target's last of each kind."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -94,8 +95,8 @@ class Assistant(nnx.Module):
             site = Site(batch, rotation, jnp.int32(pool.group.layers - 1), backend)
             places.append((replace(pool, group=widened(pool.group, 1)), site))
 
-        tokens, state, drafts, sources = batch.tokens, target.normed(hidden[rows]), [], []
-        for _ in range(k):
+        def draft(carry: tuple[Array, Hidden], _: None) -> tuple[tuple[Array, Hidden], Any]:
+            tokens, state = carry
             joined = jnp.concatenate([target.embed(tokens), state], axis=1)
             residual = Residual(total(self.pre_projection(joined, backend)).astype(state.dtype))
             for block, (pool, site) in zip(self.layers, places, strict=True):
@@ -107,9 +108,11 @@ class Assistant(nnx.Module):
             ids, logits = self._candidates(own, x)
             tokens = jnp.take_along_axis(ids, logits.argmax(axis=1, keepdims=True), axis=1)[:, 0]
             state = total(self.post_projection(x, backend)).astype(state.dtype)
-            drafts.append(tokens[starts[:-1]])
-            sources.append((ids[starts[:-1]], logits[starts[:-1]]))
-        return jnp.stack(drafts, axis=1), sources
+            return (tokens, state), [each[starts[:-1]] for each in (tokens, ids, logits)]
+
+        first = batch.tokens, target.normed(hidden[rows])
+        _, (drafts, ids, logits) = lax.scan(draft, first, length=k)
+        return drafts.T, list(zip(ids, logits, strict=True))
 
     def _candidates(self, hidden: Hidden, normed: Hidden) -> Candidates:
         if self.centroid_head is not None:

@@ -50,10 +50,10 @@ def add_norm(
 
     def add_norm(refs: Ref, weight_ref: Ref, hidden_ref: Ref, normed_ref: Ref) -> None:
         row = lax.axis_index("row")
+        hopper.await_inputs()
         # Weights come from DRAM, so they are asked for first.
         norm, weight = (None if ref is None else load(ref) for ref in (refs.norm, weight_ref))
         scalar = None if refs.scalar is None else refs.scalar[0].astype(jnp.float32)
-        hopper.await_inputs()
         count = 0 if refs.terms is None else refs.terms.shape[0]
         terms = [load(refs.terms, term, row) for term in range(count)]
         hidden = load(refs.hidden, row)

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from gemma4_yoco.bench import plots, work
+from gemma4_yoco import work
+from gemma4_yoco.bench import plots
 from gemma4_yoco.checkpoint import open_checkpoint
 from gemma4_yoco.cli import main
 from kv_layout import Geometry

@@ -108,7 +108,7 @@ def check(case, layout, backend, dtype=jnp.bfloat16):
 
 
 def in_turn(cases, first=0):
-    """Each case in one layout, to save time. The GPU runs each in both."""
+    """Each case in one layout, to save time. The GPU runs the core cases in both."""
     layouts = [list(Layout)[(first + i) % 2] for i in range(len(cases))]
     return pytest.mark.parametrize(
         ("case", "layout"), list(zip(cases, layouts, strict=True)), ids=str
@@ -136,8 +136,14 @@ def test_mosaic_matches_numpy_in_the_interpreter(case, layout, interpreter):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", CORE + WIDE + NOT_ONLY_BFLOAT16, ids=str)
+@pytest.mark.parametrize("case", CORE, ids=str)
 def test_mosaic_matches_numpy_on_the_gpu(case, layout):
+    check(case, layout, "mosaic")
+
+
+@pytest.mark.gpu
+@in_turn(WIDE + NOT_ONLY_BFLOAT16)
+def test_mosaic_matches_numpy_at_length_on_the_gpu(case, layout):
     check(case, layout, "mosaic")
 
 

@@ -43,6 +43,7 @@ def attend(
     seqs, kv_heads = len(spans.ends), pool.group.kv_heads
     group = heads // kv_heads
     sequence, offset, real = locate(spans.starts, tokens)
+    index: Array | None
     if max_query_len == 1 and heads % SWIZZLE_ROWS == 0 and SWIZZLE_ROWS % group == 0:
         # No gather: a block reads the token's 8 heads that include its own, and wastes the rest.
         tiles, per_token = q.reshape(-1, SWIZZLE_ROWS, dim), SWIZZLE_ROWS
@@ -53,7 +54,7 @@ def attend(
         tiles = q[own].reshape(seqs, max_query_len, kv_heads, group, dim).swapaxes(1, 2)
         tiles, per_token = tiles.reshape(seqs * kv_heads, -1, dim), group
         tiles = jnp.pad(tiles, ((0, 0), (0, -tiles.shape[1] % SWIZZLE_ROWS), (0, 0)))
-        index = jnp.arange(seqs * kv_heads).reshape(seqs, kv_heads)
+        index = None
     columns = jnp.where(real, offset, 0)[:, None] * per_token + jnp.arange(heads) % per_token
     splits = _attend_splits(tiles, index, pool, layer, spans, per_token, plan)
     return merge(*splits, jnp.where(real, sequence, -1), columns, sinks)
@@ -61,7 +62,7 @@ def attend(
 
 def _attend_splits(
     q: Float[Array, "tiles pairs dim"],
-    tiles: Int[Array, "seqs kv_heads"],
+    tiles: Int[Array, "seqs kv_heads"] | None,  # of each block's queries; None if they are in order
     pool: Pool,
     layer: Int[Array, ""],
     spans: Spans,
@@ -70,7 +71,7 @@ def _attend_splits(
 ) -> tuple[
     Float[Array, "seqs kv_heads splits pairs dim"], Float[Array, "seqs kv_heads splits pairs"]
 ]:
-    (seqs, kv_heads), (_, pairs, dim) = tiles.shape, q.shape
+    seqs, kv_heads, (_, pairs, dim) = len(spans.ends), pool.group.kv_heads, q.shape
     window, shape = pool.group.window, (BLOCK, pairs)
 
     def decode_attention(
@@ -110,7 +111,8 @@ def _attend_splits(
         def _compute() -> None:
             if plan.buffers.loaders > 1:
                 plgpu.set_max_registers(256, action="increase")
-            plgpu.copy_gmem_to_smem(q_ref.at[tiles_ref[i, head]], q_smem, q_landed)
+            tile = i * kv_heads + head if tiles is None else tiles_ref[i, head]
+            plgpu.copy_gmem_to_smem(q_ref.at[tile], q_smem, q_landed)
             scale = spans.scales[i] * math.log2(math.e)
 
             def add_block(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:

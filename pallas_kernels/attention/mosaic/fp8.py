@@ -8,6 +8,7 @@ one for the values, each with its own stages.
 
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import batched
 from typing import Self
 
 import jax
@@ -24,6 +25,7 @@ from pallas_kernels.hopper import MAX_COPY_WIDTH, SWIZZLED, Ref, div, rem
 from pallas_kernels.quantized import E4M3
 
 _STRIP = 64  # channels that are converted at a time, and the bytes in a row of a swizzle tile
+_AHEAD = 4
 _COPY_ALIGNMENT = 32  # float32 scales: a copy lands on a multiple of 128 bytes
 
 
@@ -101,11 +103,16 @@ class ConvertingRing(Ring):
         pl.when(part == 0)(partial(self.await_free, item))
         plgpu.barrier_wait(self.landed.at[source])
         scales = lax.broadcast_in_dim(self._row_scales(source), (BLOCK, _STRIP), [0])
-        for column in range(0, width, _STRIP):
+
+        def read(column: int) -> Array:
             strip = self.stages.at[source, :, pl.ds(column, _STRIP)]
-            values = lax.bitcast_convert_type(plgpu.load(strip, layout=plgpu.Layout.WGMMA), E4M3)
-            values = (values.astype(jnp.float32) * scales).astype(self.buffers.dtype)
-            self.buffers[slot, :, pl.ds(part * width + column, _STRIP)] = values
+            return lax.bitcast_convert_type(plgpu.load(strip, layout=plgpu.Layout.WGMMA), E4M3)
+
+        # No load can move past a store, so as many come first as there are registers for.
+        for columns in batched(range(0, width, _STRIP), _AHEAD if self.loaders > 1 else 1):
+            for column, values in [(column, read(column)) for column in columns]:
+                values = (values.astype(jnp.float32) * scales).astype(self.buffers.dtype)
+                self.buffers[slot, :, pl.ds(part * width + column, _STRIP)] = values
         plgpu.commit_smem()
         pl.when(part == self._parts - 1)(partial(plgpu.barrier_arrive, self.filled.at[slot]))
 

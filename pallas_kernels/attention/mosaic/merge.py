@@ -6,10 +6,13 @@ from functools import reduce
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import hopper
 from pallas_kernels.hopper import LANES, Ref, div, load_vector
+
+_FEW_SPLITS = 16  # more mean few sequences, so there are SMs to share a head's channels among
 
 
 def merge(
@@ -30,26 +33,30 @@ def merge(
         out = (weights[..., None] * means[ours]).sum(axis=2).astype(means.dtype)
         return jnp.where(sequences[:, None, None] >= 0, out, 0)
 
+    width = LANES if splits > _FEW_SPLITS else dim
+
     def merge_splits(
         means: Ref, log_weights: Ref, sequences: Ref, columns: Ref, sinks: Ref, out: Ref
     ) -> None:
         token, head = lax.axis_index("token"), lax.axis_index("head")
+        channels = pl.ds(lax.axis_index("part") * width, width)
         hopper.await_inputs()
         sequence, column = sequences[token], columns[token, head]
         ours = [(jnp.maximum(sequence, 0), div(head, group), s, column) for s in range(splits)]
         logs = [log_weights[place] for place in ours]
         peak = reduce(jnp.maximum, logs)
         weights = [jnp.exp2(log - peak) for log in logs]
-        terms = [w * load_vector(means.at[place]) for w, place in zip(weights, ours, strict=True)]
+        vectors = [load_vector(means.at[(*place, channels)]) for place in ours]
+        terms = [weight * vector for weight, vector in zip(weights, vectors, strict=True)]
         if sinks is not None:
             weights.append(jnp.exp2(sinks[head] * math.log2(math.e) - peak))
         mean = reduce(jnp.add, terms) / reduce(jnp.add, weights)
-        real = jnp.full(dim, sequence) >= 0
-        out[token, head] = jnp.where(real, mean, 0).astype(out.dtype)
+        real = jnp.full(width, sequence) >= 0
+        out[token, head, channels] = jnp.where(real, mean, 0).astype(out.dtype)
 
     return hopper.kernel(
         merge_splits,
-        grid={"token": tokens, "head": heads},
+        grid={"token": tokens, "head": heads, "part": dim // width},
         infer_layouts=False,
         out_type=jax.ShapeDtypeStruct((tokens, heads, dim), means.dtype),
     )(means, log_weights, sequences, columns, sinks)

@@ -28,7 +28,7 @@ from pallas_kernels import hopper
 from pallas_kernels.attention.mosaic.ring import BLOCK, MASKED, Keys, Pieces, Ring
 from pallas_kernels.attention.mosaic.tuning import Buffers
 from pallas_kernels.attention.spans import Spans, oldest_key
-from pallas_kernels.hopper import SWIZZLED, Ref, div, iota, rem
+from pallas_kernels.hopper import SWIZZLE_ROWS, SWIZZLED, Ref, div, iota, rem
 
 _ROWS = 64  # of one wgmma
 _SCORES = (_ROWS, BLOCK)
@@ -190,7 +190,9 @@ def attend(
             plgpu.copy_smem_to_gmem(q_smem.at[wg], out_ref.at[place])
             plgpu.wait_smem_to_gmem(0)
 
-    flat = jnp.pad(q.reshape(tokens, -1), ((0, tiles * tile_size - tokens), (0, 0)))
+    # Beyond the last token, TMA reads zeros and writes nothing. So a model's queries need no copy.
+    padding = max(_ROWS - tokens, -tokens % SWIZZLE_ROWS)
+    flat = jnp.pad(q.reshape(tokens, -1), ((0, padding), (0, 0)))
     edges = jnp.arange(tiles + 1)[:, None] * tile_size
     members = jnp.stack(  # each tile's range of sequences
         [jnp.sum(spans.starts[1:] <= edges[:-1], 1), jnp.sum(spans.starts[:-1] < edges[1:], 1)]

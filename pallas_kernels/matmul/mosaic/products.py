@@ -3,13 +3,9 @@
 The weights are wgmma's left operand and the rows its columns, so nothing is padded to 64 rows. A
 thread block takes 64 outputs of one tile of rows over one split of the inputs. Each of its
 warpgroups loads and multiplies a part of that split, and the first adds up their results.
-
-A dense product fills its buffers with weights before it waits for the kernel that makes `x`. A
-grouped one has to wait first, to learn each tile's expert.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +53,7 @@ def products(
         partials: tuple[Ref, Ref] | None,
         out_smem: Ref,
     ) -> None:
+        hopper.await_inputs()
         tile, split, wg = map(lax.axis_index, ("tile", "split", "wg"))
         row_tile = lax.axis_index("rows") if row_tiles > 1 else 0
         own_rows, ours = pl.ds(row_tile * rows, rows), pl.ds(tile * TILE, TILE)
@@ -65,62 +62,51 @@ def products(
             for end in (0, 1)
         )
         steps = stop - first
+        place = (0 if experts is None else experts[row_tile]), tile
 
         def slot_of(step: Array) -> Array:
             return wg * stages + rem(step, stages)
 
-        def run(expert: Array | int, await_x: Callable[[], Any]) -> None:
-            place = expert, tile
+        def load(step: Array) -> None:
+            slot, block = slot_of(step), pl.ds((first + step) * size, size)
+            weights.load(place, first + step, w_smem.at[slot], filled.at[slot])
+            plgpu.copy_gmem_to_smem(x_ref.at[own_rows, block], x_smem.at[slot], filled.at[slot])
 
-            def load_weights(step: Array) -> None:
+        def accumulate(*accs: Ref) -> list[Array]:
+            @pl.loop(0, steps)
+            def _(step: Array) -> None:
                 slot = slot_of(step)
-                weights.load(place, first + step, w_smem.at[slot], filled.at[slot])
+                plgpu.barrier_wait(filled.at[slot])
+                for matrix, acc in enumerate(accs):
+                    own = w_smem.at[slot, matrix]
+                    weights.multiply(acc, place, matrix, first + step, own, x_smem.at[slot])
+                plgpu.wgmma_wait(0)
 
-            def load_x(step: Array) -> None:
-                slot, block = slot_of(step), pl.ds((first + step) * size, size)
-                plgpu.copy_gmem_to_smem(x_ref.at[own_rows, block], x_smem.at[slot], filled.at[slot])
+                @pl.when(step + stages < steps)
+                def _() -> None:
+                    if weights.scales is not None:
+                        plgpu.commit_smem()  # every warp has read the stage into its registers
+                    load(step + stages)
 
-            def accumulate(*accs: Ref) -> list[Array]:
-                @pl.loop(0, steps)
-                def _(step: Array) -> None:
-                    slot = slot_of(step)
-                    plgpu.barrier_wait(filled.at[slot])
-                    for matrix, acc in enumerate(accs):
-                        own = w_smem.at[slot, matrix]
-                        weights.multiply(acc, place, matrix, first + step, own, x_smem.at[slot])
-                    plgpu.wgmma_wait(0)
+            return [acc[...] for acc in accs]
 
-                    @pl.when(step + stages < steps)
-                    def _() -> None:
-                        if weights.scales is not None:
-                            plgpu.commit_smem()  # every warp has read the stage into its registers
-                        load_weights(step + stages)
-                        load_x(step + stages)
-
-                return [acc[...] for acc in accs]
+        @pl.when(place[0] >= 0)
+        def _() -> None:
+            pl.loop(0, jnp.minimum(stages, steps))(load)
+            finishers = [weights.finisher(place, matrix) for matrix in range(weights.matrices)]
+            accs = [plgpu.ACC((TILE, rows), jnp.float32)] * weights.matrices
+            sums = pl.run_scoped(accumulate, *accs)
 
             def store(sums: list[Array]) -> None:
-                finished = [weights.finish(own, place, matrix) for matrix, own in enumerate(sums)]
+                finished = [finish(own) for finish, own in zip(finishers, sums, strict=True)]
                 hopper.store_transposed(out_smem, combine(*finished) if combine else finished[0])
                 plgpu.copy_smem_to_gmem(out_smem, out_ref.at[split, own_rows, ours])
                 plgpu.wait_smem_to_gmem(0)
 
-            pl.loop(0, jnp.minimum(stages, steps))(load_weights)
-            await_x()
-            pl.loop(0, jnp.minimum(stages, steps))(load_x)
-            accs = [plgpu.ACC((TILE, rows), jnp.float32)] * weights.matrices
-            sums = pl.run_scoped(accumulate, *accs)
             if partials is None:
                 store(sums)
             else:
                 _add_up(sums, wg, *partials, then=store)
-
-        if experts is None:
-            run(0, hopper.await_inputs)
-        else:
-            hopper.await_inputs()
-            expert = experts[row_tile]
-            pl.when(expert >= 0)(lambda: run(expert, lambda: None))
 
     grid, slots = {"tile": weights.outputs // TILE, "split": splits}, warpgroups * stages
     partials = None

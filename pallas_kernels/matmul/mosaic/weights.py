@@ -4,6 +4,7 @@ A stage is 64 outputs by one block of inputs, of each matrix. Every format lands
 as it is stored. wgmma reads bfloat16 from there, and the others are converted in registers.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -114,16 +115,21 @@ class Weights:
                 inputs = x.at[:, pl.ds(strip * STRIP + i * width, width)]
                 plgpu.wgmma(acc, part.astype(x.dtype), inputs.transpose((1, 0)))
 
-    def finish(
-        self, product: Float[Array, "tile rows"], place: Place, matrix: int
-    ) -> Float[Array, "tile rows"]:
-        def spread(ref: Ref) -> Array:
-            own = self._column(ref, place, matrix).astype(jnp.float32)
-            return lax.broadcast_in_dim(own, product.shape, [0])
+    def finisher(self, place: Place, matrix: int) -> Callable[[Array], Array]:
+        """Reads the scales and biases now, so that they are there when the product is."""
+        scales, bias = (
+            None if ref is None else self._column(ref, place, matrix)
+            for ref in (None if self.packed else self.scales, self.bias)
+        )
 
-        if self.scales is not None and not self.packed:
-            product *= spread(self.scales)
-        return product if self.bias is None else product + spread(self.bias)
+        def finish(product: Float[Array, "tile rows"]) -> Float[Array, "tile rows"]:
+            def spread(column: Array) -> Array:
+                return lax.broadcast_in_dim(column.astype(jnp.float32), product.shape, [0])
+
+            product = product if scales is None else product * spread(scales)
+            return product if bias is None else product + spread(bias)
+
+        return finish
 
     def _unpack(self, stored: Array, place: Place, matrix: int, strip: Array) -> list[Array]:
         """A strip is two MXFP4 blocks, of 16 bytes each."""

@@ -70,7 +70,7 @@ class Device:
         for i in np.flatnonzero(batch.query_lens):
             rows = {name: table[i] for name, table in batch.page_tables.items()}
             if i < len(step.slots):
-                fed[i] = self.decode(rows, step.slots[i], batch.context_lens[i], step.shape.kind)
+                fed[i] = self.decode(rows, step.slots[i], batch.context_lens[i], step)
             else:
                 fed[i] = self.prefill(rows, batch, i), 0
 
@@ -94,8 +94,16 @@ class Device:
         self.feed(rows, tokens, past)
         return tokens
 
-    def decode(self, rows, slot, bound, kind):
-        tokens = self.history[slot][:bound]
+    def decode(self, rows, slot, bound, step):
+        tokens, kind = self.history[slot][:bound], step.shape.kind
+        if step.burst > 1:
+            self.seen["burst"] += 1
+            for _ in range(step.burst - 1):
+                self.feed(rows, tokens, len(tokens) - 1)
+                tokens = (*tokens, following(tokens))
+            assert len(tokens) == bound
+            self.feed(rows, tokens, bound - 1)
+            return tokens, step.burst - 1
         past, room = len(tokens) - 1, min(bound - len(tokens), self.limits.draft_tokens)
         room = room if kind is Kind.DRAFT else 0
         accepted = int(self.rng.integers(room + 1))
@@ -198,10 +206,11 @@ def geometry_of(kind, window=5, page_size=2):
     max_num_seqs=st.sampled_from([1, 3, 64]),
     max_batch_tokens=st.sampled_from([1, 5, 16, 100]),
     caching=st.sampled_from([(False, 0), (True, 0), (True, 100), (True, 3000)]),
-    drafts=st.sampled_from([0, 1, 4]),
+    drafts=st.sampled_from([0, 0, 1, 4]),
+    burst=st.sampled_from([1, 3, 8]),
 )
 def test_every_sequence_reads_its_own_past_and_every_page_comes_back(
-    kind, window, page_size, spare, seed, max_num_seqs, max_batch_tokens, caching, drafts
+    kind, window, page_size, spare, seed, max_num_seqs, max_batch_tokens, caching, drafts, burst
 ):
     simulate(
         geometry_of(kind, window, page_size),
@@ -212,6 +221,7 @@ def test_every_sequence_reads_its_own_past_and_every_page_comes_back(
         prefix_cache=caching[0],
         host_cache_bytes=caching[1],
         draft_tokens=0 if kind == "recurrent" else drafts,
+        burst=burst,
     )
 
 
@@ -220,7 +230,11 @@ def test_a_last_token_that_drafts_reached_early_is_not_published_as_fed():
     assert simulate(geometry_of("plain"), 0, 208, **features)["cached_tokens"]
 
 
-def test_the_simulation_meets_every_event():
+@pytest.mark.parametrize(
+    ("decoding", "own"),
+    [({"draft_tokens": 2}, (Kind.DRAFT, "accepted")), ({"burst": 4}, ("burst",))],
+)
+def test_the_simulation_meets_every_event(decoding, own):
     seen = simulate(
         geometry_of("sliding"),
         spare=100,
@@ -229,9 +243,9 @@ def test_the_simulation_meets_every_event():
         max_batch_tokens=8,
         prefix_cache=True,
         host_cache_bytes=3000,
-        draft_tokens=2,
+        **decoding,
     )
-    events = (Kind.MIXED, Kind.DRAFT, Offload, Restore, "preemptions", "cached_tokens", "accepted")
+    events = (Kind.MIXED, Offload, Restore, "preemptions", "cached_tokens", *own)
     assert all(seen[event] for event in events), seen
 
 

@@ -27,7 +27,8 @@ def llm(request):
     # Room for one long sequence or a few short ones, and for their states.
     slots = sum(4 * geometry.page_bytes(g) for g in geometry.groups if g not in geometry.kv_groups)
     settings["kv_cache_bytes"] = memory.bytes_needed(geometry, 116, 1, 16) * 5 // 4 + slots
-    with patch.object(memory, "_TOKENS_PER_SLOT", 8):
+    # Bursts of steps, as on a GPU.
+    with patch.multiple(memory, _TOKENS_PER_SLOT=8, default_burst=lambda *_: 3):
         llm = LLM(roomy, kv_layout=MODELS[request.param], host_cache_bytes=2**20, **settings)
     Service(llm).warm_up()
     poisoned(llm)

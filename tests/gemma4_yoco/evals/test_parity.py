@@ -52,10 +52,10 @@ def test_transformers_can_be_the_baseline(run, prompts):
 def test_a_fault_is_named_and_sets_the_exit_status(run, prompts, monkeypatch):
     decode = Runner.decode
 
-    def forgetful(self, step):
+    def forgetful(self, *args):
         if self.fast_prefill and not self.rehearsing:
             self.cache = jax.tree.map(jnp.zeros_like, self.cache)
-        return decode(self, step)
+        return decode(self, *args)
 
     monkeypatch.setattr(Runner, "decode", forgetful)
     result = run("parity", *prompts, "--kv-layout", "page-major")
