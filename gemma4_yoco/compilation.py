@@ -2,11 +2,13 @@
 
 import logging
 import os
-from functools import cache
+from collections.abc import Callable
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.compilation_cache import compilation_cache
 
 logger = logging.getLogger("gemma4_yoco")
@@ -34,6 +36,23 @@ def prepare_for_several_processes() -> None:
     if jax.default_backend() == "cpu":
         jax.config.update("jax_enable_compilation_cache", False)
         compilation_cache.reset_cache()
+
+
+def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.jit` with `compiler_options`, but for inside a caller's jit, where JAX allows none."""
+
+    @cache
+    def jitted(outermost: bool) -> Any:
+        return jax.jit(
+            function, compiler_options=compiler_options() if outermost else {}, **options
+        )
+
+    @wraps(function)
+    def call(*args: Any, **static: Any) -> Any:
+        probes = jax.tree.leaves((args, jnp.negative(0)))  # under jit, constants are traced too
+        return jitted(not any(isinstance(x, jax.core.Tracer) for x in probes))(*args, **static)
+
+    return call
 
 
 def compiler_options() -> dict[str, Any]:

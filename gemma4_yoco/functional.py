@@ -11,7 +11,6 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Int
 
 from gemma4_yoco import generation, sequence_cache, sharding
@@ -62,7 +61,6 @@ def prefill(
     _check_model(model)
     padded, counts = padded_prompts(tokens, lengths, model.config.vocab_size)
     _check_room(cache, counts)
-    model, padded = _weights_first(model, padded)
     logits, _, cache = sequence_cache.prefill(model, cache, padded, counts, fast=fast_prefill)
     return logits, cache
 
@@ -75,7 +73,6 @@ def decode(
     column = (jnp.asarray(tokens) if is_traced(tokens) else np.asarray(tokens)).reshape(-1, 1)
     padded, counts = padded_prompts(column, None, model.config.vocab_size)
     _check_room(cache, counts)
-    model, padded = _weights_first(model, padded)
     return sequence_cache.decode(model, cache, padded[:, 0], counts > 0)
 
 
@@ -138,10 +135,9 @@ def generate(
         k = check_draft(config, assistant.config if assistant else None, num_draft_tokens)
         shape = replace(shape, draft_tokens=k)
 
-    models, padded = _weights_first((model, assistant), padded)
     rules = Rules._make((sampling, stop_table, limits))
     out = generation.generate(
-        *models, padded, counts, rules, shape=shape, width=steps, fast=fast_prefill
+        model, assistant, padded, counts, rules, shape=shape, width=steps, fast=fast_prefill
     )
     most = limits.max()
     return out._replace(tokens=out.tokens[:, :most], logprobs=out.logprobs[:, :most])
@@ -151,11 +147,6 @@ def _check_model(model: Any) -> None:
     check_loaded(model)
     if model.config.assistant:
         raise SettingError("an assistant drafts tokens for another model and cannot run alone")
-
-
-def _weights_first[Weights](model: Weights, tokens: Any) -> tuple[Weights, Any]:
-    """Mosaic kernels read weights early, so any that a caller's jit computes must be done first."""
-    return lax.optimization_barrier((model, tokens)) if is_traced(model) else (model, tokens)
 
 
 def _shape(

@@ -3,11 +3,11 @@
 from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from gemma4_yoco.compilation import jit
 from gemma4_yoco.model import Model
 from gemma4_yoco.sampling import Sampling, sample
 from gemma4_yoco.sequence_cache import (
@@ -42,7 +42,7 @@ class _Progress(NamedTuple):
     live: Bool[Array, " seqs"]
 
 
-@partial(jax.jit, static_argnames=("shape", "width", "fast"))
+@partial(jit, static_argnames=("shape", "width", "fast"))
 @per_device
 def generate(
     model: Model,

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from gemma4_yoco import sharding, step
+from gemma4_yoco.compilation import jit
 from gemma4_yoco.model import Model
 from gemma4_yoco.models.assistant import LOOK_BACK
 from gemma4_yoco.models.decoder import Hidden
@@ -76,7 +77,7 @@ def _append(
     return states, batch, replace(cache, kv=kv, lengths=lengths)
 
 
-@partial(jax.jit, static_argnames="fast", donate_argnames="cache")
+@partial(jit, static_argnames="fast", donate_argnames="cache")
 @per_device
 def prefill(
     model: Model,
@@ -111,7 +112,7 @@ def prefill(
     return _logits(model, cache, hidden, lengths > 0), hidden, cache
 
 
-@partial(jax.jit, donate_argnames="cache")
+@partial(jit, donate_argnames="cache")
 @per_device
 def decode(
     model: Model, cache: SequenceCache, tokens: Int[Array, " seqs"], live: Bool[Array, " seqs"]

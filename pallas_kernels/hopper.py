@@ -47,16 +47,6 @@ def kernel(
     )
 
 
-def await_inputs() -> None:
-    """Lets the next kernel start, and waits for the one before to end (dependent launch).
-
-    A decode step is hundreds of kernels of a few microseconds, so their launches must overlap.
-    Before this call, a kernel may write nothing, and read only what no recent kernel wrote.
-    """
-    plgpu.griddepcontrol_launch_dependents()
-    plgpu.griddepcontrol_wait()
-
-
 def div(a: Array, b: int) -> Array:
     """For non-negative `a`. Unlike `//` and `%`, these two need no correction for the sign."""
     return lax.div(a, jnp.int32(b))

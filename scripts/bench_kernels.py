@@ -1,7 +1,7 @@
 """Times the attention kernels at Gemma 4's shapes against the GPU's ceilings, SGLang and SDPA.
 
 Every result is checked against float32 maths before it is timed. A timed program loops over a chain
-of calls, each on another layer of the pool, so neither launches nor the L2 cache flatter small cases.
+of calls, each on another layer of the pool, so neither launches nor the L2 cache skew small cases.
 """
 
 import argparse

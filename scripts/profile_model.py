@@ -1,6 +1,7 @@
 """Lists where the GPU's time goes, kernel by kernel, in one prefill and in one decode step."""
 
 import argparse
+import os
 import re
 import tempfile
 from collections import Counter
@@ -11,6 +12,7 @@ import jax
 import numpy as np
 
 from gemma4_yoco import LLM, SamplingParams
+from gemma4_yoco.engine import memory
 
 STEPS = 16
 
@@ -66,8 +68,12 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--context", type=int, default=1024)
     args = parser.parse_args()
+    flags = os.environ.get("XLA_FLAGS", "")  # or it would launch the kernels one by one
+    os.environ["XLA_FLAGS"] = f"{flags} --xla_enable_command_buffers_during_profiling=true"
     longest = max(args.prompt_len, args.context + STEPS) + 1
     sizes = {"max_model_len": longest, "max_num_seqs": args.batch_size}
+    # The profiler sees only the first turn of a loop inside a CUDA graph.
+    memory.default_burst = lambda *_: 1
     llm = LLM(args.model, prefix_cache=False, progress=True, **sizes)
     profile(llm, args.prompt_len, args.batch_size, args.context)
 

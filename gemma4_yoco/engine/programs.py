@@ -3,15 +3,18 @@
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from inspect import Parameter, signature
+from pathlib import Path
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
+from jax.stages import Compiled, Lowered
 
 from gemma4_yoco import sharding
 from gemma4_yoco.compilation import compiler_options
+from gemma4_yoco.engine.shelf import Shelf, put, take
 from gemma4_yoco.layers.vocabulary import Vocabulary
 from gemma4_yoco.model import Model
 
@@ -29,11 +32,15 @@ def _jitted(function: Callable[..., Any], donate: tuple[str, ...], mesh: Mesh | 
     )
 
 
+def _compile(lowered: Lowered, path: Path | None) -> Compiled:
+    return put(path, lowered.compile()) if path else lowered.compile()
+
+
 class Programs:
     """One engine's programs. Its weights never change shape, so they are no part of a key."""
 
-    def __init__(self, mesh: Mesh | None = None) -> None:
-        self._mesh = mesh
+    def __init__(self, mesh: Mesh | None = None, shelf: Shelf | None = None) -> None:
+        self._mesh, self._shelf = mesh, shelf
         self._compiled: dict[Hashable, tuple[Future[Any], Any]] = {}
         self._compiler: ThreadPoolExecutor | None = None
 
@@ -50,9 +57,14 @@ class Programs:
         if self._compiler is None:
             return self._compiled[key][0].result()(*args)
         if key not in self._compiled:
-            abstract = sharding.abstract(self._mesh, args)
-            traced = _jitted(function, donate, self._mesh).trace(*abstract, **static)
-            self._compiled[key] = self._compiler.submit(traced.lower().compile), traced.out_info
+            abstract, shelf = sharding.abstract(self._mesh, args), self._shelf
+            name = f"{function.__module__}.{function.__name__}"
+            types = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(abstract)]
+            path = shelf.path_of(repr((name, structure, types, static))) if shelf else None
+            if not (program := path and take(path, abstract)):
+                traced = _jitted(function, donate, self._mesh).trace(*abstract, **static)
+                program = partial(_compile, traced.lower(), path), traced.out_info
+            self._compiled[key] = self._compiler.submit(program[0]), program[1]
         return self._compiled[key][1]
 
     @contextmanager

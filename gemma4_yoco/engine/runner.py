@@ -20,6 +20,7 @@ from gemma4_yoco.engine.history import Burst, Choice, History, Logits
 from gemma4_yoco.engine.memory import Limits
 from gemma4_yoco.engine.parcel import Parcel
 from gemma4_yoco.engine.programs import Programs
+from gemma4_yoco.engine.shelf import Shelf
 from gemma4_yoco.engine.steps import Step, padded
 from gemma4_yoco.model import Model
 from gemma4_yoco.models.decoder import Hidden
@@ -65,7 +66,10 @@ class Runner:
         fast_prefill: bool,
     ) -> None:
         self.model, self.backend, self.fast_prefill = model, backend, fast_prefill
-        self.programs = Programs(model.mesh)
+        configs = repr((model.config, assistant and assistant.config))
+        self.programs = Programs(
+            model.mesh, None if model.mesh else Shelf.beside_jax_cache(configs)
+        )
         self.rehearsing = False
         self._assistant, self._geometry, self._limits = assistant, geometry, limits
         self._vocabulary = model.decoder.vocabulary
@@ -130,7 +134,7 @@ class Runner:
         return Greedy(logits, choice, slots)
 
     def decode(self, step: Step, params: Sequence[SamplingParams]) -> tuple[Greedy, Choice | None]:
-        """A step with no prompts, or a burst of them. That also gives its final choices, by step."""
+        """A step with no prompts, or a burst of them, which also gives its choices by step."""
         burst, longest = None, self._limits.burst
         if longest > 1:
             steps: Any = np.int32(step.burst)

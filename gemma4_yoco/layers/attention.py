@@ -33,6 +33,10 @@ class Site:
     slot: Int[Array, ""]  # traced, so that layers of one kind share one lowering
     backend: Backend = field(metadata={"static": True})
 
+    def occupied(self, x: Hidden) -> Hidden:
+        """Without the rows that are sure to be padding."""
+        return x[: self.batch.num_seqs * self.batch.max_query_len]
+
 
 def rotation_at(positions: Int[Array, " tokens"], config: AttentionConfig) -> Rotation:
     angles = positions[:, None].astype(jnp.float32) * config.rope.frequencies(config.head_dim)

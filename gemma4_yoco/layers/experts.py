@@ -46,7 +46,10 @@ class Router(nnx.Module):
         self.bias = None if bias is None else param(bias)
 
     def __call__(self, x: Hidden) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
-        logits = matmul(x, self.weight[...], jnp.float32)
+        if len(x) == 1:  # one small kernel, where cuBLAS would take two
+            logits = jnp.sum(x[:, None].astype(jnp.float32) * self.weight[...], axis=-1)
+        else:
+            logits = matmul(x, self.weight[...], jnp.float32)
         logits = logits if self.bias is None else logits + self.bias[...]
         best, chosen = jax.lax.top_k(logits, self.k)
         return chosen, jax.nn.softmax(best)
@@ -76,15 +79,14 @@ class Experts(nnx.Module):
         weights: Float[Array, "tokens k"],
         site: Site,
     ) -> Hidden:
+        """Takes `site.occupied` rows, and returns all of the batch's."""
         # Padding chooses none, or a decode step would read its experts too.
-        batch = site.batch
-        rows = min(len(x), batch.num_seqs * batch.max_query_len)
-        real = jnp.arange(rows) < batch.query_starts[-1]
-        own = sharding.own_ids(chosen[:rows], self.down.get_value().shape[0])
+        real = jnp.arange(len(x)) < site.batch.query_starts[-1]
+        own = sharding.own_ids(chosen, self.down.get_value().shape[0])
         out = experts(
-            x[:rows],
+            x,
             jnp.where(real[:, None], own, -1),
-            weights[:rows],
+            weights,
             self.gate_up.get_value(),
             self.down.get_value(),
             self.glu,
@@ -92,4 +94,4 @@ class Experts(nnx.Module):
             backend=site.backend,
             **{name: bias[...] for name, bias in self.biases.items()},
         )
-        return jnp.pad(sharding.summed(out[None])[0], ((0, len(x) - rows), (0, 0)))
+        return jnp.pad(sharding.summed(out[None])[0], ((0, site.batch.num_tokens - len(x)), (0, 0)))

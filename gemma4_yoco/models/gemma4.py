@@ -94,6 +94,7 @@ class Mixture(nnx.Module):
         self.dense_out = norm_weight(f"{name}.post_feedforward_layernorm_1", hidden)
 
     def __call__(self, hidden: Hidden, dense: Terms, site: Site) -> Terms:
+        hidden = site.occupied(hidden)
         x = rms_norm(hidden, self.router_in[...], self.eps) * hidden.shape[1] ** -0.5
         chosen, weights = self.router(x.astype(hidden.dtype))
         x = rms_norm(hidden, self.experts_in[...], self.eps).astype(hidden.dtype)

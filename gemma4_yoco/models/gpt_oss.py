@@ -51,6 +51,7 @@ class GptOssLayer(nnx.Module):
         hidden, x = self.attention_in(residual, site.backend)
         attended, pool = self.attention(x, pool, site)
         hidden, x = self.experts_in(Residual(hidden, attended), site.backend)
+        x = site.occupied(x)
         return Residual(hidden, self.experts(x, *self.router(x), site)[None]), pool
 
 

@@ -36,7 +36,6 @@ def step(tokens: Tokens, pool: Pool[StateGroup], slots: Slots) -> Outputs:
         tokens: Tokens, slots: Slots, out_ref: Ref, *, tile: Ref, out_smem: Ref, landed: Ref
     ) -> None:
         i, head, part = map(lax.axis_index, ("sequence", "head", "part"))
-        hopper.await_inputs()
         slab, columns = slots.slabs[i], pl.ds(part * _COLUMNS, _COLUMNS)
 
         @pl.when(slab >= 0)

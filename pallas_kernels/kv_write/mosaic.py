@@ -37,7 +37,6 @@ def write(
         kv_ref: Ref, layer_ref: Ref, pages_ref: Ref, offsets_ref: Ref, stage: Ref, landed: Ref
     ) -> None:
         first = lax.axis_index("block") * count
-        hopper.await_inputs()
         plgpu.copy_gmem_to_smem(kv_ref.at[pl.ds(first, count)], stage, landed)
         layer = layer_ref[0]
         places = [(pages_ref[first + t], offsets_ref[first + t]) for t in range(count)]

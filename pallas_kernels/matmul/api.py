@@ -1,9 +1,6 @@
 """With few rows a product is bound by reading its weights, and the Mosaic backend has a kernel
 for it. With many it is bound by arithmetic, and goes to XLA (cuBLAS) on every backend. FP8
 weights take the kernel at any number of rows, since cuBLAS would need them converted first.
-
-That kernel reads weights while the kernels just before it still run, so none of those may write
-them: pass arrays that were ready when the step began.
 """
 
 from collections.abc import Callable

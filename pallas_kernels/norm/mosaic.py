@@ -50,7 +50,6 @@ def add_norm(
 
     def add_norm(refs: Ref, weight_ref: Ref, hidden_ref: Ref, normed_ref: Ref) -> None:
         row = lax.axis_index("row")
-        hopper.await_inputs()
         # Weights come from DRAM, so they are asked for first.
         norm, weight = (None if ref is None else load(ref) for ref in (refs.norm, weight_ref))
         scalar = None if refs.scalar is None else refs.scalar[0].astype(jnp.float32)

@@ -62,7 +62,6 @@ def rotate_and_write(
 
     def rotate_and_write(qkv_ref: Ref, angles: Ref, places: Ref, norms: Ref, q_ref: Ref) -> None:
         token, run = lax.axis_index("token"), lax.axis_index("run")
-        hopper.await_inputs()
         own = Rotation(*(load_vector(ref.at[token]) for ref in angles))
 
         def load_run(first: Array, count: int) -> list[Halves]:

@@ -8,6 +8,7 @@ import gemma4_yoco
 from gemma4_yoco import LLM, SamplingParams
 from gemma4_yoco.checkpoint import open_checkpoint, presets
 from gemma4_yoco.config import ModelConfig
+from gemma4_yoco.engine.shelf import Shelf
 from gemma4_yoco.peer import transformers_model
 
 pytestmark = pytest.mark.gpu
@@ -72,6 +73,7 @@ def test_bfloat16_logits_are_as_close_to_float32_as_transformers_own(name, monke
             return right(self, layer) - (layer >= self.kv_layers)
 
         monkeypatch.setattr(ModelConfig, "kv_slot", wrong_donor)
+        monkeypatch.setattr(Shelf, "beside_jax_cache", lambda owner: None)
         jax.clear_caches()
         planted = error(LLM(llm, **SETTINGS).next_logprobs(prompts, last=16), truth)
         jax.clear_caches()

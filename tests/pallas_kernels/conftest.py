@@ -4,7 +4,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kv_layout import Layout
-from pallas_kernels import Backend, hopper
+from pallas_kernels import Backend
 from pallas_kernels.attention.mosaic import gather
 
 
@@ -26,9 +26,7 @@ def interpreter(monkeypatch):
         pytest.skip("the Mosaic GPU interpreter needs JAX 0.12 for wgmma from registers")
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
-    # It runs one kernel at a time, and has no rule for dependent launch.
-    monkeypatch.setattr(hopper, "await_inputs", lambda: None)
-    # Nor does it run inline code. Only the GPU's tests cover the addresses in `gather`.
+    # It runs no inline code. Only the GPU's tests cover the addresses in `gather`.
     monkeypatch.setattr(gather, "gather", gather_row_by_row)
     monkeypatch.setattr(gather, "await_gathers", lambda pending: None)
     params = plgpu.InterpretGPUParams(detect_races=True)

@@ -46,6 +46,7 @@ WITH_FP8 = [
     Case(((2, 70),), dim=256, page=32, fp8=True),
 ]
 CORE += WITH_SINKS + WITH_FP8
+MANY_SPLITS = [Case(((2, 4100),), dim=128, page=64, padding=1, sinks=True)]
 WIDE = [
     *(
         Case(lengths, dim=dim, group=group, kv_heads=2, window=window)
@@ -130,7 +131,7 @@ def test_xla_matches_numpy_in_bfloat16_over_many_blocks(case, layout):
     check(case, layout, Backend.XLA)
 
 
-@in_turn(CORE, first=1)
+@in_turn(CORE + MANY_SPLITS, first=1)
 def test_mosaic_matches_numpy_in_the_interpreter(case, layout, interpreter):
     check(case, layout, Backend.MOSAIC)
 
@@ -142,7 +143,7 @@ def test_mosaic_matches_numpy_on_the_gpu(case, layout):
 
 
 @pytest.mark.gpu
-@in_turn(WIDE + NOT_ONLY_BFLOAT16)
+@in_turn(MANY_SPLITS + WIDE + NOT_ONLY_BFLOAT16)
 def test_mosaic_matches_numpy_at_length_on_the_gpu(case, layout):
     check(case, layout, "mosaic")
 

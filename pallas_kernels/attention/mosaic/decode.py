@@ -90,7 +90,6 @@ def _attend_splits(
         ring: Ring,
     ) -> None:
         wg, i, head, split = map(lax.axis_index, ("wg", "sequence", "head", "split"))
-        hopper.await_inputs()
         end = spans.ends[i]
         past = end - (spans.starts[i + 1] - spans.starts[i])
         first = oldest_key(past, window)

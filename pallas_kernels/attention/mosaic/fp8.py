@@ -25,7 +25,6 @@ from pallas_kernels.hopper import MAX_COPY_WIDTH, SWIZZLED, Ref, div, rem
 from pallas_kernels.quantized import E4M3
 
 _STRIP = 64  # channels that are converted at a time, and the bytes in a row of a swizzle tile
-_AHEAD = 4
 _COPY_ALIGNMENT = 32  # float32 scales: a copy lands on a multiple of 128 bytes
 
 
@@ -108,8 +107,8 @@ class ConvertingRing(Ring):
             strip = self.stages.at[source, :, pl.ds(column, _STRIP)]
             return lax.bitcast_convert_type(plgpu.load(strip, layout=plgpu.Layout.WGMMA), E4M3)
 
-        # No load can move past a store, so as many come first as there are registers for.
-        for columns in batched(range(0, width, _STRIP), _AHEAD if self.loaders > 1 else 1):
+        # No load can move past a store. Decode's loaders have the registers to read two first.
+        for columns in batched(range(0, width, _STRIP), self.loaders):
             for column, values in [(column, read(column)) for column in columns]:
                 values = (values.astype(jnp.float32) * scales).astype(self.buffers.dtype)
                 self.buffers[slot, :, pl.ds(part * width + column, _STRIP)] = values

@@ -16,7 +16,7 @@ from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith
-from jaxlib.mlir.dialects import nvvm
+from jaxlib.mlir.dialects import llvm, nvvm
 from jaxtyping import Array
 
 from pallas_kernels.attention.mosaic.ring import BLOCK, Keys, Ring
@@ -25,6 +25,7 @@ from pallas_kernels.hopper import LANES, SWIZZLE_ROWS, SWIZZLED, Ref, div, rem
 _STRIP = 64  # channels in a row of a swizzle tile
 _CHUNK = 8  # channels in one lane's copy
 _CHUNKS = _STRIP // _CHUNK
+_TILE = SWIZZLE_ROWS * _STRIP
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 _READ_ONLY: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 12) else {}
 _SOURCE = plgpu.RefType(**_READ_ONLY)
@@ -69,41 +70,52 @@ class GatheringRing(Ring):
 
 
 def gather(source: Ref, source_row: Callable[[Array], Array], target: Ref) -> None:
-    """Starts to fill each row of a swizzled buffer from that row of all `source`'s pieces."""
+    """Starts to fill each row of a swizzled buffer from a row of `source`, counted through it."""
     (rows, dim), lane = target.shape, _lane()
-    chunk, strips, tile = rem(lane, _CHUNKS), dim // _STRIP, SWIZZLE_ROWS * _STRIP
-
-    @plgpu.inline_mgpu(arg_types=(_SOURCE, _SCALAR, plgpu.RefType(SWIZZLED), *[_SCALAR] * 2))
-    def copy_row(_: Any, source: Any, row: Any, target: Any, place: Any, channel: Any) -> None:
-        def advanced(pointer: Any, offset: Any, unit: int = 1) -> Any:
-            offset = offset if isinstance(offset, int) else offset.registers.item()
-            return utils.getelementptr(pointer, [offset], ir.VectorType.get((unit,), element))
-
-        element = ir.MemRefType(source.type).element_type
-        origin = advanced(advanced(utils.memref_ptr(source), row, dim), channel)
-        origin = utils.llvm.addrspacecast(ir.Type.parse("!llvm.ptr<1>"), origin)
-        home = advanced(utils.memref_ptr(target), place)
-        for strip in range(strips):
-            ends = advanced(home, strip * tile), advanced(origin, strip * _STRIP)
-            nvvm.cp_async_shared_global(*ends, 16, nvvm.LoadCacheModifierKind.CG)
-
+    chunk, strips = rem(lane, _CHUNKS), dim // _STRIP
     own = [div(lane, _CHUNKS) + first for first in range(0, rows, LANES // _CHUNKS)]
-    for row, origin in zip(own, [source_row(row) for row in own], strict=True):
+    for row, origin in [(row, source_row(row)) for row in own]:
         line = rem(row, SWIZZLE_ROWS)
-        place = div(row, SWIZZLE_ROWS) * strips * tile + line * _STRIP + (chunk ^ line) * _CHUNK
-        copy_row(source, origin, target, place, chunk * _CHUNK)
-    plgpu.inline_mgpu()(lambda _: nvvm.cp_async_commit_group() and None)()
+        place = div(row, SWIZZLE_ROWS) * strips * _TILE + line * _STRIP + (chunk ^ line) * _CHUNK
+        _copy_chunks(source, origin, chunk * _CHUNK, target, place)
+    _commit()
 
 
 def await_gathers(pending: int) -> None:
     """Waits for this lane's part of all but the newest gathers."""
-    plgpu.inline_mgpu()(lambda _: nvvm.cp_async_wait_group(pending) and None)()
+
+    @plgpu.inline_mgpu()
+    def wait(_: Any) -> None:
+        nvvm.cp_async_wait_group(pending)
+
+    wait()
 
 
-@plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct((), jnp.int32, _SCALAR))
+@plgpu.inline_mgpu()
+def _commit(_: Any) -> None:
+    nvvm.cp_async_commit_group()
+
+
+@plgpu.inline_mgpu(arg_types=(_SOURCE, _SCALAR, _SCALAR, plgpu.RefType(SWIZZLED), _SCALAR))
+def _copy_chunks(_: Any, source: Any, row: Any, channel: Any, target: Any, place: Any) -> None:
+    """One chunk of each strip of a row, from `channel` in the first to `place` in its tile."""
+    element, dim = source.type.element_type, source.type.shape[-1]
+
+    def advanced(pointer: Any, offset: Any, unit: int = 1) -> Any:
+        offset = offset if isinstance(offset, int) else offset.registers.item()
+        return utils.getelementptr(pointer, [offset], ir.VectorType.get((unit,), element))
+
+    origin = advanced(advanced(utils.memref_ptr(source), row, dim), channel)
+    origin = llvm.addrspacecast(ir.Type.parse("!llvm.ptr<1>"), origin)
+    home = advanced(utils.memref_ptr(target), place)
+    for strip in range(dim // _STRIP):
+        ends = advanced(home, strip * _TILE), advanced(origin, strip * _STRIP)
+        nvvm.cp_async_shared_global(*ends, 2 * _CHUNK, nvvm.LoadCacheModifierKind.CG)
+
+
+@plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), _SCALAR))
 def _lane(_: Any) -> Any:
     """A scalar that differs among the lanes. It must not decide a branch."""
     thread = utils.thread_idx()
-    return mgpu.FragmentedArray.splat(
-        arith.remui(thread, mgpu.c(LANES, thread.type)), (), is_signed=True
-    )
+    lane = arith.remui(thread, mgpu.c(LANES, thread.type))
+    return mgpu.FragmentedArray.splat(lane, (), is_signed=True)

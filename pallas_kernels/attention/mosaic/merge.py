@@ -2,17 +2,21 @@
 
 import math
 from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import hopper
 from pallas_kernels.hopper import LANES, Ref, div, load_vector
 
-_FEW_SPLITS = 16  # more mean few sequences, so there are SMs to share a head's channels among
+TILE = 64  # splits. A multiple of this merges fastest
+
+type Sums = tuple[Array, Array, Array]  # of the weighted means and of the weights, and their scale
 
 
 def merge(
@@ -33,30 +37,43 @@ def merge(
         out = (weights[..., None] * means[ours]).sum(axis=2).astype(means.dtype)
         return jnp.where(sequences[:, None, None] >= 0, out, 0)
 
-    width = LANES if splits > _FEW_SPLITS else dim
-
     def merge_splits(
         means: Ref, log_weights: Ref, sequences: Ref, columns: Ref, sinks: Ref, out: Ref
     ) -> None:
-        token, head = lax.axis_index("token"), lax.axis_index("head")
-        channels = pl.ds(lax.axis_index("part") * width, width)
-        hopper.await_inputs()
+        token, head, part = map(lax.axis_index, ("token", "head", "part"))
         sequence, column = sequences[token], columns[token, head]
-        ours = [(jnp.maximum(sequence, 0), div(head, group), s, column) for s in range(splits)]
-        logs = [log_weights[place] for place in ours]
-        peak = reduce(jnp.maximum, logs)
-        weights = [jnp.exp2(log - peak) for log in logs]
-        vectors = [load_vector(means.at[(*place, channels)]) for place in ours]
-        terms = [weight * vector for weight, vector in zip(weights, vectors, strict=True)]
+        ours, channels = (jnp.maximum(sequence, 0), div(head, group)), pl.ds(part * width, width)
+        weighted, total, peak = add_up(means.at[ours], log_weights.at[ours], column, channels)
         if sinks is not None:
-            weights.append(jnp.exp2(sinks[head] * math.log2(math.e) - peak))
-        mean = reduce(jnp.add, terms) / reduce(jnp.add, weights)
+            total += jnp.exp2(sinks[head] * math.log2(math.e) - peak)
+        mean = weighted / total
         real = jnp.full(width, sequence) >= 0
         out[token, head, channels] = jnp.where(real, mean, 0).astype(out.dtype)
 
+    add_up, width = (_one_by_one, dim) if splits % TILE else (_as_a_tile, 32)
     return hopper.kernel(
         merge_splits,
         grid={"token": tokens, "head": heads, "part": dim // width},
         infer_layouts=False,
         out_type=jax.ShapeDtypeStruct((tokens, heads, dim), means.dtype),
     )(means, log_weights, sequences, columns, sinks)
+
+
+def _one_by_one(means: Ref, log_weights: Ref, column: Array, channels: Any) -> Sums:
+    splits = range(means.shape[0])
+    logs = [log_weights[split, column] for split in splits]
+    vectors = [load_vector(means.at[split, column, channels]) for split in splits]
+    peak = reduce(jnp.maximum, logs)
+    weights = [jnp.exp2(log - peak) for log in logs]
+    return reduce(jnp.add, map(jnp.multiply, weights, vectors)), reduce(jnp.add, weights), peak
+
+
+def _as_a_tile(means: Ref, log_weights: Ref, column: Array, channels: Any) -> Sums:
+    """Many splits are spread over the lanes, which would each take microseconds over them all."""
+    layout = plgpu.Layout.WGMMA
+    tile = plgpu.load(means.at[:, column, channels], layout=layout, optimized=False)
+    logs = plgpu.load(log_weights.at[:, column], layout=layout.reduce(1), optimized=False)
+    logs = lax.broadcast_in_dim(logs, tile.shape, [0])
+    peak = logs.max(axis=0)
+    weights = jnp.exp2(logs - lax.broadcast_in_dim(peak, tile.shape, [1]))
+    return (weights * tile.astype(jnp.float32)).sum(axis=0), weights.sum(axis=0), peak

@@ -81,7 +81,6 @@ def attend(
         meeting: Ref,
     ) -> None:
         wg, index = lax.axis_index("wg"), lax.axis_index("block")
-        hopper.await_inputs()
         # Later tiles see more keys, so they start first.
         tile, head = tiles - 1 - div(index, heads), rem(index, heads)
         kv_head = div(head, heads // pool.group.kv_heads)

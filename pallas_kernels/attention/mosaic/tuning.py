@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kv_layout import Batch, Pool
+from pallas_kernels.attention.mosaic import merge
 from pallas_kernels.attention.mosaic.fp8 import ConvertingRing
 from pallas_kernels.attention.mosaic.gather import GatheringRing
 from pallas_kernels.attention.mosaic.ring import BLOCK, Ring
@@ -56,5 +57,5 @@ def for_decode(pool: Pool, batch: Batch, rows: int) -> DecodePlan:
     if group.window is not None:
         keys = min(keys, group.window + batch.max_query_len - 1)
     most_blocks = -(-(keys - 1) // BLOCK) + 1
-    splits = SMS // (batch.num_seqs * group.kv_heads)
-    return DecodePlan(buffers, splits=max(1, min(splits, most_blocks)))
+    splits = max(min(SMS // (batch.num_seqs * group.kv_heads), most_blocks), 1)
+    return DecodePlan(buffers, splits // merge.TILE * merge.TILE or splits)

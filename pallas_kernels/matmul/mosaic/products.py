@@ -39,7 +39,7 @@ def products(
     row_tiles, rows, inputs = x.shape
     as_terms = combine is None and experts is None and rows <= tuning.FEW_ROWS
     dtype: DTypeLike = jnp.float32 if as_terms else x.dtype
-    splits, warpgroups, size, stages = tuning.plan(rows, inputs, weights, may_split=as_terms)
+    splits, warpgroups, size, stages = tuning.plan(rows, inputs, weights, as_terms=as_terms)
 
     def few_row_matmul(
         x_ref: Ref,
@@ -53,7 +53,6 @@ def products(
         partials: tuple[Ref, Ref] | None,
         out_smem: Ref,
     ) -> None:
-        hopper.await_inputs()
         tile, split, wg = map(lax.axis_index, ("tile", "split", "wg"))
         row_tile = lax.axis_index("rows") if row_tiles > 1 else 0
         own_rows, ours = pl.ds(row_tile * rows, rows), pl.ds(tile * TILE, TILE)

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from pallas_kernels.hopper import SMS
+from pallas_kernels.hopper import SMS, SWIZZLE_ROWS
 from pallas_kernels.matmul.mosaic.weights import STRIP, TILE, Weights
 
 FEW_ROWS = 32  # beyond this, each block's reading of `x` rivals its reading of the weights
 MAX_ROWS = 128  # in a tile: a gate's and an up's accumulators then take half the registers
 _SMEM_BYTES = 111 * 1024  # so that two blocks fit an SM
-_MAX_SPLITS = 6
+_MAX_SPLITS = 6  # the next kernel reads every term
 
 
 class Plan(NamedTuple):
@@ -18,26 +18,24 @@ class Plan(NamedTuple):
     stages: int  # of each warpgroup
 
 
-def plan(rows: int, inputs: int, weights: Weights, *, may_split: bool) -> Plan:
-    few = rows <= FEW_ROWS
-    size = next(size for size in ((128, 192, STRIP) if few else (STRIP,)) if inputs % size == 0)
-    splits = SMS * TILE // weights.outputs if few and may_split else 1
-    splits = max(min(splits, inputs // size, _MAX_SPLITS), 1)
-    return fitted(
-        rows, inputs, weights, splits, 2 if rows == 8 and weights.scales is not None else 1, size
-    )
+def plan(rows: int, inputs: int, weights: Weights, *, as_terms: bool) -> Plan:
+    """One warpgroup keeps up with memory on bfloat16. It takes more to convert other formats."""
+    converts = weights.scales is not None and rows == SWIZZLE_ROWS
+    warpgroups = (3 if weights.packed else 2) if converts else 1
+    results = (4 if as_terms else 2) + 4 * weights.matrices * (warpgroups - 1)
+    room = (_SMEM_BYTES - rows * TILE * results) // warpgroups
+
+    def stages(size: int) -> int:
+        return room // (weights.stage_bytes(size) + rows * size * 2)
+
+    sizes = (256, 128, 192) if converts else (128, 192) if rows <= FEW_ROWS else ()
+    size = next((n for n in sizes if inputs % n == 0 and stages(n) >= 2), STRIP)
+    steps = -(-inputs // (size * warpgroups))
+    splits = _splits(weights.outputs // TILE, min(steps, _MAX_SPLITS)) if as_terms else 1
+    return Plan(splits, warpgroups, size, min(stages(size), -(-steps // splits)))
 
 
-def fitted(
-    rows: int, inputs: int, weights: Weights, splits: int, warpgroups: int, size: int
-) -> Plan:
-    results = (
-        rows
-        * TILE
-        * 4
-        * (1 + (warpgroups - 1) * weights.matrices)
-        // (1 if rows <= FEW_ROWS else 2)
-    )
-    stage = weights.stage_bytes(size) + rows * size * 2
-    stages = (_SMEM_BYTES - results) // (stage * warpgroups)
-    return Plan(splits, warpgroups, size, min(stages, -(-inputs // (size * splits * warpgroups))))
+def _splits(tiles: int, most: int) -> int:
+    """The count that loads the SMs most evenly, with every block resident at once."""
+    counts = range(1, max(min(2 * SMS // tiles, most), 1) + 1)
+    return max(counts, key=lambda count: count / -(-count * tiles // SMS))
