@@ -29,6 +29,11 @@ def error(actual, truth):
     return np.linalg.norm(centred(actual) - centred(truth)) / np.linalg.norm(centred(truth))
 
 
+def shorten(preset, layers, monkeypatch):
+    fields = presets.PRESETS[preset] | {"num_hidden_layers": layers}
+    monkeypatch.setitem(presets.PRESETS, preset, fields)
+
+
 def transformers_logits(name, dtype, prompts, last):
     torch = pytest.importorskip("torch")
     pytest.importorskip("transformers")
@@ -45,6 +50,8 @@ def transformers_logits(name, dtype, prompts, last):
     "name", ["random:gemma-4-E2B", "random:SmolLM2-135M", "random:Qwen3.5-0.8B"]
 )
 def test_bfloat16_logits_are_as_close_to_float32_as_transformers_own(name, monkeypatch):
+    # Through all 24 of Qwen's random layers, transformers' own error is too large to judge by.
+    shorten("Qwen3.5-0.8B", 8, monkeypatch)
     llm = LLM(name, **SETTINGS)
     rng, config = np.random.default_rng(0), llm._model.config
     prompts = [rng.integers(config.vocab_size, size=length) for length in LENGTHS]
@@ -94,8 +101,7 @@ def test_large_models_first_layers_lose_no_more_on_mosaic_than_on_xla(
     name, layers, quantization, monkeypatch
 ):
     """Whole, they would not fit in float32."""
-    shortened = presets.PRESETS[name] | {"num_hidden_layers": layers}
-    monkeypatch.setitem(presets.PRESETS, name, shortened)
+    shorten(name, layers, monkeypatch)
     rng = np.random.default_rng(0)
     prompts = [rng.integers(200_000, size=length) for length in LENGTHS]
 
