@@ -39,7 +39,7 @@ def prepare_for_several_processes() -> None:
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """`jax.jit` with `compiler_options`, but for inside a caller's jit, where JAX allows none."""
+    """`jax.jit` with `compiler_options`, except inside a caller's jit, where JAX allows none."""
 
     @cache
     def jitted(outermost: bool) -> Any:

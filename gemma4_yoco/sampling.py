@@ -1,8 +1,7 @@
 """Choose each sequence's next token.
 
-Every setting is an array, so one program serves them all. Nothing branches, which on a GPU would
-wait for the host, and nothing sorts the vocabulary: top-k and top-p each come down to a threshold
-on the logits, which a search finds exactly.
+Every setting is an array, so one program serves them all. Nothing sorts the vocabulary: top-k and
+top-p each come down to a threshold on the logits, which a search finds exactly.
 """
 
 import secrets

@@ -33,7 +33,10 @@ def _jitted(function: Callable[..., Any], donate: tuple[str, ...], mesh: Mesh | 
 
 
 def _compile(lowered: Lowered, path: Path | None) -> Compiled:
-    return put(path, lowered.compile()) if path else lowered.compile()
+    compiled = lowered.compile()
+    if path:
+        put(path, compiled)
+    return compiled
 
 
 class Programs:
@@ -57,15 +60,31 @@ class Programs:
         if self._compiler is None:
             return self._compiled[key][0].result()(*args)
         if key not in self._compiled:
-            abstract, shelf = sharding.abstract(self._mesh, args), self._shelf
-            name = f"{function.__module__}.{function.__name__}"
-            types = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(abstract)]
-            path = shelf.path_of(repr((name, structure, types, static))) if shelf else None
-            if not (program := path and take(path, abstract)):
-                traced = _jitted(function, donate, self._mesh).trace(*abstract, **static)
-                program = partial(_compile, traced.lower(), path), traced.out_info
-            self._compiled[key] = self._compiler.submit(program[0]), program[1]
+            program, results = self._prepare(function, args, donate, static, structure)
+            self._compiled[key] = self._compiler.submit(program), results
         return self._compiled[key][1]
+
+    def _prepare(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        donate: tuple[str, ...],
+        static: dict[str, Any],
+        structure: Any,
+    ) -> tuple[Callable[[], Compiled], Any]:
+        """What is left of making a program for another thread to do, and its results' shapes."""
+        abstract, path = sharding.abstract(self._mesh, args), None
+
+        def lowered() -> tuple[Callable[[], Compiled], Any]:
+            traced = _jitted(function, donate, self._mesh).trace(*abstract, **static)
+            return partial(_compile, traced.lower(), path), traced.out_info
+
+        if self._shelf is None:
+            return lowered()
+        types = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(abstract)]
+        name = function.__module__, function.__name__
+        path = self._shelf.path_of(repr((name, structure, types, static)))
+        return take(path, abstract, otherwise=lambda: lowered()[0]()) or lowered()
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:

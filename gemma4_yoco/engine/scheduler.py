@@ -3,6 +3,7 @@
 Each step takes a token of every decoding sequence, and fills what is left of its budget with
 prompts, in order and in chunks. A sequence is admitted once the pools can hold its prompt. If pages
 run out later, the youngest sequence gives up its own and starts again from the head of the queue.
+With no prompt to feed, a step may be a burst of several tokens for each sequence.
 """
 
 import sys

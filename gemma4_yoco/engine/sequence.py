@@ -1,4 +1,4 @@
-"""What the host knows of one sequence. The device is up to two steps further on."""
+"""What the host knows of one sequence. The device is up to two steps, or bursts, further on."""
 
 from typing import Any, Self
 

@@ -44,12 +44,14 @@ class Shelf:
 
     def path_of(self, program: str) -> Path:
         settings = sorted(jax.config.values.items()), os.environ.get("XLA_FLAGS")
-        key = repr((_software(), settings, self._owner, program))
+        key = repr((_SOURCE, _platform(), compiler_options(), settings, self._owner, program))
         return self._folder / hashlib.sha256(key.encode()).hexdigest()
 
 
-def take(path: Path, args: tuple[Any, ...]) -> tuple[Callable[[], Compiled], Any] | None:
-    """How to load a program for these arguments, and its results' shapes, if the file is whole."""
+def take(
+    path: Path, args: tuple[Any, ...], otherwise: Callable[[], Compiled]
+) -> tuple[Callable[[], Compiled], Any] | None:
+    """How to get a program for these arguments, and its results' shapes, if the file is whole."""
     try:
         data = path.read_bytes()
     except OSError:
@@ -59,26 +61,29 @@ def take(path: Path, args: tuple[Any, ...]) -> tuple[Callable[[], Compiled], Any
     packed, shapes, results = pickle.loads(data[32:])
 
     def load() -> Compiled:
-        return serialize_executable.deserialize_and_load(
-            zlib.decompress(packed),
-            jax.tree.structure((args, {})),
-            results,
-            execution_devices=jax.local_devices()[:1],
-        )
+        try:
+            return serialize_executable.deserialize_and_load(
+                zlib.decompress(packed),
+                jax.tree.structure((args, {})),
+                results,
+                execution_devices=jax.local_devices()[:1],
+            )
+        except Exception as error:
+            logger.warning("%s does not load, and is compiled again: %r", path, error)
+            return otherwise()
 
     return load, jax.tree.unflatten(results, [jax.ShapeDtypeStruct(*shape) for shape in shapes])
 
 
-def put(path: Path, compiled: Compiled) -> Compiled:
-    executable, _, results = serialize_executable.serialize(compiled)
-    shapes = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(compiled.out_info)]
-    data = pickle.dumps((zlib.compress(executable, 1), shapes, results))
+def put(path: Path, compiled: Compiled) -> None:
     try:
+        executable, _, results = serialize_executable.serialize(compiled)
+        shapes = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(compiled.out_info)]
+        data = pickle.dumps((zlib.compress(executable, 1), shapes, results))
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(hashlib.sha256(data).digest() + data)
-    except OSError as error:
-        logger.warning("a compiled program was not kept in %s: %s", path.parent, error.strerror)
-    return compiled
+    except Exception as error:
+        logger.warning("a compiled program was not kept in %s: %r", path.parent, error)
 
 
 def _lowers_quickly() -> bool:
@@ -86,12 +91,17 @@ def _lowers_quickly() -> bool:
 
 
 @cache
-def _software() -> str:
+def _platform() -> tuple[Any, ...]:
+    device, versions = jax.local_devices()[0], map(version, ("jax", "jaxlib", "flax"))
+    return *versions, device.id, device.device_kind, device.client.platform_version
+
+
+def _source_digest() -> str:
     digest = hashlib.sha256()
     for package in (gemma4_yoco, kv_layout, pallas_kernels):
-        for file in sorted(Path(package.__path__[0]).rglob("*.py")):
+        for file in filter(Path.is_file, sorted(Path(package.__path__[0]).rglob("*.py"))):
             digest.update(file.read_bytes())
-    device = jax.local_devices()[0]
-    versions = [version(name) for name in ("jax", "jaxlib", "flax")]
-    hardware = device.device_kind, device.client.platform_version
-    return repr((digest.hexdigest(), versions, hardware, compiler_options()))
+    return digest.hexdigest()
+
+
+_SOURCE = _source_digest()  # as it is imported: the files may have changed by the first compilation

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from kv_layout import Pool
 from pallas_kernels import hopper
-from pallas_kernels.hopper import Ref, load_vector
+from pallas_kernels.hopper import Ref, div, load_vector, rem
 from pallas_kernels.norm.reference import total
 from pallas_kernels.quantized import E4M3, scale_for
 from pallas_kernels.rope.reference import Halves, Rotation, finish_head
@@ -38,7 +38,7 @@ def rotate_and_write(
     kv_heads, slabs, scales = (all_heads - heads) // 2, None, None
     # A warpgroup finishes its heads one after another, so few tokens get one for each head.
     q_run, kv_run = (1, 1) if tokens <= _FEW_TOKENS else (math.gcd(heads, 8), math.gcd(kv_heads, 4))
-    q_runs = heads // q_run
+    q_runs, runs = heads // q_run, heads // q_run + kv_heads // kv_run
     if kv_heads:
         slabs = jax.new_ref(pool.slabs)
         if pool.scales is not None:
@@ -61,7 +61,7 @@ def rotate_and_write(
         store(slabs.at[slab].at[place], head)
 
     def rotate_and_write(qkv_ref: Ref, angles: Ref, places: Ref, norms: Ref, q_ref: Ref) -> None:
-        token, run = lax.axis_index("token"), lax.axis_index("run")
+        token, run = (split(lax.axis_index("block"), runs) for split in (div, rem))
         own = Rotation(*(load_vector(ref.at[token]) for ref in angles))
 
         def load_run(first: Array, count: int) -> list[Halves]:
@@ -95,7 +95,7 @@ def rotate_and_write(
 
     (q,) = hopper.kernel(
         rotate_and_write,
-        grid={"token": tokens, "run": q_runs + kv_heads // kv_run},
+        grid={"block": tokens * runs},  # CUDA's other axes end at 65,535
         infer_layouts=False,
         out_type=(jax.ShapeDtypeStruct((tokens, heads, dim), jnp.bfloat16) if heads else None,),
     )(qkv, rotation, places, (q_norm, k_norm))

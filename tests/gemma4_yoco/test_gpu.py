@@ -29,6 +29,12 @@ def error(actual, truth):
     return np.linalg.norm(centred(actual) - centred(truth)) / np.linalg.norm(centred(truth))
 
 
+def calm_error(actual, truth):
+    """The rows' first decile. In most rows, rounding flips a choice of some random router."""
+    actual, truth = centred(actual), centred(truth)
+    return np.quantile(np.linalg.norm(actual - truth, axis=1) / np.linalg.norm(truth, axis=1), 0.1)
+
+
 def shorten(preset, layers, monkeypatch):
     fields = presets.PRESETS[preset] | {"num_hidden_layers": layers}
     monkeypatch.setitem(presets.PRESETS, preset, fields)
@@ -103,18 +109,23 @@ def test_large_models_first_layers_lose_no_more_on_mosaic_than_on_xla(
     """Whole, they would not fit in float32."""
     shorten(name, layers, monkeypatch)
     rng = np.random.default_rng(0)
-    prompts = [rng.integers(200_000, size=length) for length in LENGTHS]
+    batches = [[rng.integers(200_000, size=length) for length in LENGTHS] for _ in range(16)]
 
     def logprobs(**changes):
         llm = LLM(f"random:{name}", **SETTINGS | changes, quantization=quantization)
         # Few rows go to the decode kernels, and many to those of prefill.
-        return [row for last in (1, 32) for row in llm.next_logprobs(prompts, last=last)]
+        few = [rows for prompts in batches for rows in llm.next_logprobs(prompts)]
+        return few, llm.next_logprobs(batches[0], last=32)
 
-    truth = logprobs(dtype="float32", attention="xla")
-    portable, ours = error(logprobs(attention="xla"), truth), error(logprobs(), truth)
-    print(f"{name}: bfloat16 error {ours:.4f}, on XLA {portable:.4f}")
-    assert portable < 0.1
-    assert ours <= 1.5 * portable
+    runs = logprobs(dtype="float32", attention="xla"), logprobs(attention="xla"), logprobs()
+    for truth, *others in zip(*runs, strict=True):
+        portable, ours = (error(other, truth) for other in others)
+        print(f"{name}: bfloat16 error {ours:.4f}, on XLA {portable:.4f}")
+        assert ours <= 1.5 * portable
+        portable, ours = (calm_error(other, truth) for other in others)
+        print(f"{name}: in calm rows {ours:.4f}, on XLA {portable:.4f}")
+        assert portable < 0.1
+        assert ours <= 1.5 * portable
 
 
 @pytest.mark.parametrize(("layout", "page_size"), [("page-major", 16), ("layer-major", 1)])

@@ -45,13 +45,13 @@ class Abstract:
 
     def compile(self, *steps, fast_prefill=True):
         """What the engine would run for these steps."""
-        limits = memory.Limits(1, 1, 1, dict.fromkeys(self.cache.pools, 1))
+        limits = memory.Limits(1, 1, 1, dict.fromkeys(self.cache.pools, 1), burst=2)
         runner = Runner(self.model, None, self.geometry, limits, Backend.XLA, fast_prefill)
         runner = runner.understudy()
         runner.cache = self.cache
         with runner.programs.rehearsal():
             for each in steps:
-                runner.forward(each)
+                runner.decode(each, ()) if each is self.decode else runner.forward(each)
         return [future.result() for future, _ in runner.programs._compiled.values()]
 
 
@@ -105,10 +105,10 @@ def test_temporary_memory_does_not_grow_with_the_pool(name, layout, dtype, devic
     pages = 2**21  # of one KV head, as in E2B: XLA is apt to move an axis of size 1
     abstract = Abstract(GOLDENS / name, 32, dtype, layout, pages=pages, devices=devices)
     uses = [p.memory_analysis() for p in abstract.compile(abstract.prefill, abstract.decode)]
-    # Less than a byte for each page, and the two self-decoders write in place.
+    # Less than a byte for each page, and prefill and decode write in place.
     assert max(use.temp_size_in_bytes for use in uses) < pages
     assert max(use.output_size_in_bytes - use.alias_size_in_bytes for use in uses) < pages
-    assert [use.alias_size_in_bytes for use in uses].count(abstract.cache.nbytes // devices) == 2
+    assert sum(use.alias_size_in_bytes >= abstract.cache.nbytes // devices for use in uses) == 2
 
 
 def test_logits_of_many_rows_are_never_held_at_once():

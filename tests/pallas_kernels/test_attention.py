@@ -93,6 +93,7 @@ LOWERED = [
     ),
     Case(SHORT, dim=512, group=8, page=64, fp8=True),  # the most shared memory
     Case(SHORT, dim=128, group=8, page=2, sinks=True),
+    *MANY_SPLITS,
 ]
 
 

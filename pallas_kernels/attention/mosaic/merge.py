@@ -38,7 +38,7 @@ def merge(
         return jnp.where(sequences[:, None, None] >= 0, out, 0)
 
     def merge_splits(
-        means: Ref, log_weights: Ref, sequences: Ref, columns: Ref, sinks: Ref, out: Ref
+        means: Ref, log_weights: Ref, sequences: Ref, columns: Ref, sinks: Ref, out: Ref, stage: Ref
     ) -> None:
         token, head, part = map(lax.axis_index, ("token", "head", "part"))
         sequence, column = sequences[token], columns[token, head]
@@ -48,13 +48,21 @@ def merge(
             total += jnp.exp2(sinks[head] * math.log2(math.e) - peak)
         mean = weighted / total
         real = jnp.full(width, sequence) >= 0
-        out[token, head, channels] = jnp.where(real, mean, 0).astype(out.dtype)
+        mean = jnp.where(real, mean, 0).astype(out.dtype)
+        if stage is None:
+            out[token, head, channels] = mean
+        else:  # a tile's sums are too scattered over the lanes for a store to global memory
+            stage[...] = mean
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(stage, out.at[token, head, channels])
+            plgpu.wait_smem_to_gmem(0)
 
     add_up, width = (_one_by_one, dim) if splits % TILE else (_as_a_tile, 32)
     return hopper.kernel(
         merge_splits,
         grid={"token": tokens, "head": heads, "part": dim // width},
         infer_layouts=False,
+        scratch_types=[None if splits % TILE else plgpu.SMEM((width,), means.dtype)],
         out_type=jax.ShapeDtypeStruct((tokens, heads, dim), means.dtype),
     )(means, log_weights, sequences, columns, sinks)
 

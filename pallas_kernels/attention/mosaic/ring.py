@@ -1,6 +1,6 @@
 """The ring of shared-memory buffers through which both kernels stream keys and values.
 
-One warpgroup loads and the others read. Blocks of 64 keys pass through in the order K0, V0, K1,
+Some warpgroups load and the others read. Blocks of 64 keys pass through in the order K0, V0, K1,
 V1, ..., and item `n` of that stream uses buffer `n % slots`. A block is gathered from the pool
 with one TMA copy for each page in it, so the layout only changes two strides.
 """

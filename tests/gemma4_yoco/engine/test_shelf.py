@@ -47,6 +47,13 @@ def test_a_damaged_program_is_compiled_again_and_the_others_are_not(traced, tmp_
     assert score() == expected and len(traced) == count + 1
 
 
+def test_a_program_that_is_whole_but_does_not_load_is_compiled_again(traced, monkeypatch, caplog):
+    expected, count = score(), len(traced)
+    monkeypatch.setattr(shelf.serialize_executable, "deserialize_and_load", None)
+    assert score() == expected and len(traced) == 2 * count
+    assert "does not load" in caplog.text
+
+
 def test_another_config_or_source_gets_its_own_programs(traced, tmp_path, monkeypatch):
     first = score()
     other = shutil.copytree(GOLDENS / "llama", tmp_path / "model")
@@ -55,7 +62,7 @@ def test_another_config_or_source_gets_its_own_programs(traced, tmp_path, monkey
     assert score(other) != first
 
     traced.clear()
-    monkeypatch.setattr(shelf, "_software", lambda: "a later release")
+    monkeypatch.setattr(shelf, "_SOURCE", "a later release")
     assert score() == first and "self_decoder" in traced
 
 
