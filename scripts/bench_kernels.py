@@ -74,13 +74,16 @@ def relative_error(
     out: jax.Array, q: jax.Array, pool: Pool, batch: Batch, tokens: jax.Array
 ) -> jax.Array:
     """The worst of these tokens, each as the reference sees it alone."""
-    sequence, position, _ = (x[tokens] for x in batch.places())
-    tables = {"kv": batch.page_tables["kv"][sequence]}
-    alone = Batch(tokens, jnp.arange(len(tokens) + 1), position + 1, tables, 1)
-    scale = q.shape[-1] ** -0.5
-    truth = paged_attention(q[tokens], pool, 0, alone, scale=scale, backend=Backend.REFERENCE)
-    norm = partial(jnp.linalg.norm, axis=-1)
-    return (norm((out[tokens] - truth).astype(float)) / norm(truth.astype(float))).max()
+    sequences, positions, _ = batch.places()
+    scale, norm = q.shape[-1] ** -0.5, partial(jnp.linalg.norm, axis=-1)
+
+    def error(token: jax.Array) -> jax.Array:
+        tables = {"kv": batch.page_tables["kv"][sequences[token]]}
+        alone = Batch(token, jnp.arange(2), positions[token] + 1, tables, 1)
+        truth = paged_attention(q[token], pool, 0, alone, scale=scale, backend=Backend.REFERENCE)
+        return norm((out[token] - truth).astype(float)) / norm(truth.astype(float))
+
+    return jax.lax.map(error, tokens[:, None]).max()
 
 
 def chain(

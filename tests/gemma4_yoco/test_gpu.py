@@ -1,5 +1,7 @@
 """Published shapes in bfloat16 on the Mosaic kernels, against transformers on the same weights."""
 
+import gc
+
 import jax
 import numpy as np
 import pytest
@@ -112,6 +114,7 @@ def test_large_models_first_layers_lose_no_more_on_mosaic_than_on_xla(
     batches = [[rng.integers(200_000, size=length) for length in LENGTHS] for _ in range(16)]
 
     def logprobs(**changes):
+        gc.collect()  # the last model's weights
         llm = LLM(f"random:{name}", **SETTINGS | changes, quantization=quantization)
         # Few rows go to the decode kernels, and many to those of prefill.
         few = [rows for prompts in batches for rows in llm.next_logprobs(prompts)]
