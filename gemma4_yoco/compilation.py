@@ -65,4 +65,7 @@ def compiler_options() -> dict[str, Any]:
         "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
         # A kernel that is fused with a slice of its operand would end the graph.
         "xla_gpu_enable_dynamic_slice_fusion": False,
+        # This pass counts a pool again for each kernel that writes it in place. With a large pool
+        # it would recompute values, to save memory that is not in use.
+        "xla_disable_hlo_passes": "rematerialization",
     }
