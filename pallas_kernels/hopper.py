@@ -60,11 +60,30 @@ def iota(shape: tuple[int, ...], axis: int) -> Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
 
 
+def across(column: Array, columns: int) -> Array:
+    """A value for each row, repeated into a wgmma operand or accumulator."""
+    tile = lax.broadcast_in_dim(column, (len(column), columns), [0])
+    return plgpu.layout_cast(tile, plgpu.Layout.WGMMA)
+
+
 def store_transposed(ref: Ref, x: Array) -> None:
     """From a wgmma accumulator to shared memory, ready for a copy or another wgmma."""
     x = plgpu.layout_cast(x.astype(ref.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
     ref.transpose((1, 0))[...] = x
     plgpu.commit_smem()
+
+
+def copy_run(source: Ref, target: Ref, landed: Ref) -> None:
+    """Contiguous bytes to shared memory, at any length and with no descriptor to fetch."""
+    plgpu.copy_gmem_to_smem(source, target, landed, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+
+
+def store_vector(target: Ref, x: Array, stage: Ref) -> None:
+    """A reduced tile is too scattered over the lanes to go straight to global memory."""
+    stage[...] = x.astype(stage.dtype)
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(stage, target)
+    plgpu.wait_smem_to_gmem(0)
 
 
 def load_vector(ref: Ref) -> Array:

@@ -7,6 +7,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from kv_layout import Batch, Pool
+from kv_layout.batch import locate, starts_of
 from pallas_kernels.quantized import E4M3, FP8, dequantize
 
 
@@ -46,3 +47,8 @@ class Spans(NamedTuple):
             jnp.where(inside, table, 0),
             jnp.where(sound, jnp.float32(scale), jnp.nan),
         )
+
+    def by_token(self, tokens: int) -> "Spans":
+        """Of a decode step, with a sequence for each token. Those of padding are empty."""
+        sequence, _, real = locate(self.starts, tokens)
+        return Spans(starts_of(real), *(x[sequence] for x in self[1:]))

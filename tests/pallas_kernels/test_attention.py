@@ -40,12 +40,16 @@ WITH_SINKS = [
     Case(DECODE_THEN_PREFILL, dim=64, group=2, kv_heads=2, window=100, sinks=True, decoding=3),
     Case(((1, 150), (1, 2)), dim=128, group=2, sinks=True),  # over several splits of the keys
 ]
+UNSPLIT = [  # decode that needs no merge
+    Case(DECODE, dim=64, group=8, window=100, sinks=True),
+    Case(DECODE, dim=256, group=4, kv_heads=4, window=70, sinks=True),
+]
 WITH_FP8 = [
     Case(DECODE_THEN_PREFILL, dim=64, group=1, kv_heads=2, window=100, decoding=3, fp8=True),
     Case(((45, 70),), dim=512, group=1, page=8, fp8=True),
     Case(((2, 70),), dim=256, page=32, fp8=True),
 ]
-CORE += WITH_SINKS + WITH_FP8
+CORE += WITH_SINKS + WITH_FP8 + UNSPLIT
 MANY_SPLITS = [Case(((2, 4100),), dim=128, page=64, padding=1, sinks=True)]
 WIDE = [
     *(

@@ -8,10 +8,11 @@ and the few (token, query head) pairs are its columns, of which 8 are enough. Th
 accumulator then stay small at any head size, and shared memory goes to the ring.
 
 Each split writes its own softmax-weighted mean and the log of its weight.
-A second kernel merges them, and counts the sink.
+A second kernel merges them, and counts the sink. Unsplit decode needs no second kernel.
 """
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,14 @@ from pallas_kernels.attention.mosaic.merge import merge
 from pallas_kernels.attention.mosaic.ring import BLOCK, MASKED, Keys, Pieces, Ring
 from pallas_kernels.attention.mosaic.tuning import DecodePlan
 from pallas_kernels.attention.spans import Spans, oldest_key
-from pallas_kernels.hopper import SWIZZLE_ROWS, SWIZZLED, Ref, div, iota, store_transposed
+from pallas_kernels.hopper import SWIZZLE_ROWS, SWIZZLED, Ref, div, iota, rem, store_transposed
+
+
+class Finish(NamedTuple):
+    """What a block needs to give the result itself."""
+
+    sinks: Float[Array, " heads"] | None
+    group: int  # query heads for each KV head
 
 
 def attend(
@@ -47,8 +55,15 @@ def attend(
     if max_query_len == 1 and heads % SWIZZLE_ROWS == 0 and SWIZZLE_ROWS % group == 0:
         # No gather: a block reads the token's 8 heads that include its own, and wastes the rest.
         tiles, per_token = q.reshape(-1, SWIZZLE_ROWS, dim), SWIZZLE_ROWS
+        if finishes := plan.splits == 1:
+            spans = spans.by_token(tokens)
         index = spans.starts[:-1, None].clip(max=tokens - 1) * heads + jnp.arange(0, heads, group)
         index //= SWIZZLE_ROWS
+        if finishes:
+            whole = Finish(sinks, group)
+            return _attend(tiles, index, pool, layer, spans, per_token, plan, whole)[0].reshape(
+                q.shape
+            )
     else:
         own = jnp.minimum(spans.starts[:-1, None] + jnp.arange(max_query_len), tokens - 1)
         tiles = q[own].reshape(seqs, max_query_len, kv_heads, group, dim).swapaxes(1, 2)
@@ -56,11 +71,11 @@ def attend(
         tiles = jnp.pad(tiles, ((0, 0), (0, -tiles.shape[1] % SWIZZLE_ROWS), (0, 0)))
         index = None
     columns = jnp.where(real, offset, 0)[:, None] * per_token + jnp.arange(heads) % per_token
-    splits = _attend_splits(tiles, index, pool, layer, spans, per_token, plan)
+    splits = _attend(tiles, index, pool, layer, spans, per_token, plan)
     return merge(*splits, jnp.where(real, sequence, -1), columns, sinks)
 
 
-def _attend_splits(
+def _attend(
     q: Float[Array, "tiles pairs dim"],
     tiles: Int[Array, "seqs kv_heads"] | None,  # of each block's queries; None if they are in order
     pool: Pool,
@@ -68,11 +83,14 @@ def _attend_splits(
     spans: Spans,
     per_token: int,
     plan: DecodePlan,
+    finish: Finish | None = None,
 ) -> tuple[
-    Float[Array, "seqs kv_heads splits pairs dim"], Float[Array, "seqs kv_heads splits pairs"]
+    Float[Array, "seqs kv_heads splits _pairs dim"], Float[Array, "seqs kv_heads splits pairs"]
 ]:
+    """Each split's means and log-weights or, to `finish`, only the KV head's own results."""
     seqs, kv_heads, (_, pairs, dim) = len(spans.ends), pool.group.kv_heads, q.shape
     window, shape = pool.group.window, (BLOCK, pairs)
+    sinks, group = finish or (None, pairs)
 
     def decode_attention(
         q_ref: Ref,
@@ -80,13 +98,14 @@ def _attend_splits(
         pieces: Pieces,
         layer_ref: Ref,
         spans: Spans,
+        sinks_ref: Ref,
         means_ref: Ref,
         log_weights_ref: Ref,
         *,
         q_smem: Ref,
         q_landed: Ref,
         weights_smem: Ref,
-        log_weights_smem: Ref,
+        stage: Ref,
         ring: Ring,
     ) -> None:
         wg, i, head, split = map(lax.axis_index, ("wg", "sequence", "head", "split"))
@@ -152,15 +171,28 @@ def _attend_splits(
                 plgpu.layout_cast(jnp.full(pairs, MASKED, jnp.float32), layout.reduce(0)),
                 plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout),
             )
+            if sinks_ref is not None:
+                own = sinks_ref.at[pl.ds(div(head * group, pairs) * pairs, pairs)]
+                sinks = plgpu.load(own, layout=layout.reduce(0), optimized=False)
             plgpu.barrier_wait(q_landed)
             out, peak, totals = lax.fori_loop(0, steps, add_block, empty)
 
             total = totals.sum(axis=0)
+            if sinks_ref is not None:
+                total += jnp.exp2(sinks * math.log2(math.e) - peak)
             total = jnp.where(total == 0, 1.0, total)  # no keys: `peak` alone makes the weight 0
-            log_weights_smem[...] = peak + jnp.log2(total)
-            store_transposed(q_smem, out * lax.broadcast_in_dim(1 / total, out.shape, [1]))
-            plgpu.copy_smem_to_gmem(q_smem, means_ref.at[i, head, split])
-            plgpu.copy_smem_to_gmem(log_weights_smem, log_weights_ref.at[i, head, split])
+            out *= lax.broadcast_in_dim(1 / total, out.shape, [1])
+            if finish:
+                column = iota(out.shape, 1) - rem(head * group, pairs)
+                for own in range(group):
+                    stage[own] = jnp.where(column == own, out, 0).sum(axis=1).astype(q.dtype)
+                plgpu.commit_smem()
+                plgpu.copy_smem_to_gmem(stage, means_ref.at[i, head, split])
+            else:
+                stage[...] = peak + jnp.log2(total)
+                store_transposed(q_smem, out)
+                plgpu.copy_smem_to_gmem(q_smem, means_ref.at[i, head, split])
+                plgpu.copy_smem_to_gmem(stage, log_weights_ref.at[i, head, split])
             plgpu.wait_smem_to_gmem(0)
 
     grid = (seqs, kv_heads, plan.splits)
@@ -168,16 +200,18 @@ def _attend_splits(
         decode_attention,
         grid=dict(zip(("sequence", "head", "split"), grid, strict=True)),
         out_type=(
-            jax.ShapeDtypeStruct((*grid, pairs, dim), q.dtype),
-            jax.ShapeDtypeStruct((*grid, pairs), jnp.float32),
+            jax.ShapeDtypeStruct((*grid, group, dim), q.dtype),
+            None if finish else jax.ShapeDtypeStruct((*grid, pairs), jnp.float32),
         ),
         scratch_types={
             "q_smem": plgpu.SMEM((pairs, dim), q.dtype, transforms=SWIZZLED),
             "q_landed": plgpu.Barrier(),
             "weights_smem": plgpu.SMEM((pairs, BLOCK), q.dtype, transforms=SWIZZLED),
-            "log_weights_smem": plgpu.SMEM((pairs,), jnp.float32),
+            "stage": plgpu.SMEM((group, dim), q.dtype)
+            if finish
+            else plgpu.SMEM((pairs,), jnp.float32),
             "ring": plan.buffers.ring(pool, readers=1),
         },
         num_threads=1 + plan.buffers.loaders,
         thread_name="wg",
-    )(q, tiles, Pieces.of(pool), layer[None], spans)
+    )(q, tiles, Pieces.of(pool), layer[None], spans, sinks)

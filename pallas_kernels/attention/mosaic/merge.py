@@ -1,6 +1,7 @@
 """Merges the decode kernel's splits: each is a mean of values, with the log of its weight."""
 
 import math
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -30,11 +31,12 @@ def merge(
     group = heads // kv_heads
     if dim % LANES:  # too few channels to spread over a warpgroup
         ours = (sequences[:, None], jnp.arange(heads) // group, slice(None), columns)
-        logs = log_weights[ours] * math.log(2)
-        weights = jax.nn.softmax(logs)
+        # Split by split, so that XLA makes one kernel of it.
+        logs, vectors = (jnp.unstack(x[ours], axis=2) for x in (log_weights[..., None], means))
+        weighted, total, peak = _sums(logs, vectors)
         if sinks is not None:
-            weights *= jax.nn.sigmoid(jax.nn.logsumexp(logs, axis=2) - sinks)[..., None]
-        out = (weights[..., None] * means[ours]).sum(axis=2).astype(means.dtype)
+            total += jnp.exp2(sinks[:, None] * math.log2(math.e) - peak)
+        out = (weighted / total).astype(means.dtype)
         return jnp.where(sequences[:, None, None] >= 0, out, 0)
 
     def merge_splits(
@@ -51,11 +53,8 @@ def merge(
         mean = jnp.where(real, mean, 0).astype(out.dtype)
         if stage is None:
             out[token, head, channels] = mean
-        else:  # a tile's sums are too scattered over the lanes for a store to global memory
-            stage[...] = mean
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(stage, out.at[token, head, channels])
-            plgpu.wait_smem_to_gmem(0)
+        else:
+            hopper.store_vector(out.at[token, head, channels], mean, stage)
 
     add_up, width = (_one_by_one, dim) if splits % TILE else (_as_a_tile, 32)
     return hopper.kernel(
@@ -71,6 +70,10 @@ def _one_by_one(means: Ref, log_weights: Ref, column: Array, channels: Any) -> S
     splits = range(means.shape[0])
     logs = [log_weights[split, column] for split in splits]
     vectors = [load_vector(means.at[split, column, channels]) for split in splits]
+    return _sums(logs, vectors)
+
+
+def _sums(logs: Sequence[Array], vectors: Sequence[Array]) -> Sums:
     peak = reduce(jnp.maximum, logs)
     weights = [jnp.exp2(log - peak) for log in logs]
     return reduce(jnp.add, map(jnp.multiply, weights, vectors)), reduce(jnp.add, weights), peak

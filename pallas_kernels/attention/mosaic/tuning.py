@@ -11,6 +11,7 @@ from pallas_kernels.hopper import MAX_COPY_WIDTH, SMS, SWIZZLE_ROWS
 
 _SMEM_BYTES = 224 * 1024  # of 227 KiB; the rest is for barriers and reductions
 _MAX_SCALE_BYTES = 1024  # of one FP8 stage
+_UNSPLIT_BLOCKS = 3  # of keys. So few take less time in turn than a merge does
 
 # Queries x heads per KV head. Above this the decode kernel's accumulator would spill at head 512.
 MAX_DECODE_ROWS = 40
@@ -58,4 +59,6 @@ def for_decode(pool: Pool, batch: Batch, rows: int) -> DecodePlan:
         keys = min(keys, group.window + batch.max_query_len - 1)
     most_blocks = -(-(keys - 1) // BLOCK) + 1
     splits = max(min(SMS // (batch.num_seqs * group.kv_heads), most_blocks), 1)
+    if most_blocks <= _UNSPLIT_BLOCKS:
+        splits = 1
     return DecodePlan(buffers, splits // merge.TILE * merge.TILE or splits)
