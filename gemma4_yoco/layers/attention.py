@@ -14,7 +14,7 @@ from gemma4_yoco.stored import Stored
 from kv_layout import Batch, Pool
 from pallas_kernels import Backend, paged_attention
 from pallas_kernels.matmul.api import Terms
-from pallas_kernels.norm.reference import Residual, total
+from pallas_kernels.norm.reference import Normed, Residual, total
 from pallas_kernels.rope.api import rotate_and_write
 from pallas_kernels.rope.reference import Rotation
 
@@ -64,7 +64,7 @@ def _projection(model: ModelConfig, layer: int, part: str) -> tuple[Stored, Stor
 
 
 class Projections(nnx.Module):
-    """Some of a layer's Q, K and V (`parts`): returns the queries, and writes the others."""
+    """Some of a layer's Q, K and V (`parts`). Of their product, it writes all but the queries."""
 
     def __init__(self, model: ModelConfig, layer: int, parts: str) -> None:
         config = model.layers[layer].attention
@@ -85,10 +85,10 @@ class Projections(nnx.Module):
         self.norm_values, self.writes = "v" in config.head_norms, "k" in parts
 
     def __call__(
-        self, x: Hidden, pool: Pool, site: Site
+        self, features: Terms, pool: Pool, site: Site
     ) -> tuple[Float[Array, "tokens heads dim"] | None, Pool]:
         assert site.rotation is not None
-        features, dim = self.joined(x, site.backend), pool.group.head_dim
+        dim = pool.group.head_dim
         kv_heads = pool.group.kv_heads if self.writes else 0
         if self.repeats_k:
             features = jnp.concatenate([features, features[..., -kv_heads * dim :]], axis=-1)
@@ -123,8 +123,9 @@ class Attention(nnx.Module):
         self.sinks = param(sinks.divided()) if config.sinks else None
         self.scale = scale or config.head_dim**-0.5
 
-    def __call__(self, x: Hidden, pool: Pool, site: Site) -> tuple[Terms, Pool]:
-        q, pool = self.qkv(x, pool, site)
+    def __call__(self, normed: Normed, pool: Pool, site: Site) -> tuple[Residual, Pool]:
+        hidden, x, features = self.qkv.joined.after(normed, site.backend)
+        q, pool = self.qkv(features, pool, site)
         assert q is not None
         sinks = None if self.sinks is None else self.sinks[...]
         out = paged_attention(
@@ -132,7 +133,7 @@ class Attention(nnx.Module):
         ).reshape(len(x), -1)
         if self.gate is not None:
             out = (out * jax.nn.sigmoid(total(self.gate(x, site.backend)))).astype(out.dtype)
-        return self.out(out, site.backend), pool
+        return Residual(hidden, self.out(out, site.backend)), pool
 
 
 class KVWriter(nnx.Module):
@@ -143,5 +144,5 @@ class KVWriter(nnx.Module):
         self.kv = Projections(model, layer, "kv")
 
     def __call__(self, residual: Residual, pool: Pool, site: Site) -> tuple[Hidden, Pool]:
-        hidden, x = self.norm(residual, site.backend)
-        return hidden, self.kv(x, pool, site)[1]
+        hidden, _, features = self.kv.joined.after(self.norm(residual), site.backend)
+        return hidden, self.kv(features, pool, site)[1]

@@ -9,12 +9,11 @@ from flax import nnx
 
 from gemma4_yoco.config import DeltaConfig, ModelConfig
 from gemma4_yoco.layers.attention import Site
-from gemma4_yoco.layers.dense import Hidden, Linear, matrix, norm_weight, param
+from gemma4_yoco.layers.dense import Linear, matrix, norm_weight, param
 from gemma4_yoco.stored import Stored
 from kv_layout import Pool, StateGroup
 from pallas_kernels.gated_delta.api import gated_delta
-from pallas_kernels.matmul.api import Terms
-from pallas_kernels.norm.reference import rms_norm, total
+from pallas_kernels.norm.reference import Normed, Residual, rms_norm, total
 
 
 class GatedDeltaNet(nnx.Module):
@@ -46,9 +45,10 @@ class GatedDeltaNet(nnx.Module):
         self.out = Linear(matrix(f"{name}.out_proj", hidden, values).divided(heads, axis=1))
 
     def __call__(
-        self, x: Hidden, pool: Pool[StateGroup], site: Site
-    ) -> tuple[Terms, Pool[StateGroup]]:
-        qkv, gate = jnp.split(total(self.qkv_gate(x, site.backend)), [pool.group.channels], axis=1)
+        self, normed: Normed, pool: Pool[StateGroup], site: Site
+    ) -> tuple[Residual, Pool[StateGroup]]:
+        hidden, x, features = self.qkv_gate.after(normed, site.backend)
+        qkv, gate = jnp.split(total(features), [pool.group.channels], axis=1)
         strength, step = jnp.split(total(self.rates(x, site.backend)), 2, axis=1)
         out, pool = gated_delta(
             qkv.astype(x.dtype),
@@ -61,4 +61,4 @@ class GatedDeltaNet(nnx.Module):
             backend=site.backend,
         )
         out = rms_norm(out, self.norm[...], self.eps).reshape(gate.shape) * jax.nn.silu(gate)
-        return self.out(out.astype(x.dtype), site.backend), pool
+        return Residual(hidden, self.out(out.astype(x.dtype), site.backend)), pool

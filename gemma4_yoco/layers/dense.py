@@ -11,9 +11,10 @@ from gemma4_yoco import sharding
 from gemma4_yoco.config import ModelConfig
 from gemma4_yoco.stored import Stored
 from pallas_kernels import Backend
-from pallas_kernels.matmul.api import Terms, gated_matmul, matmul
+from pallas_kernels.matmul.api import Terms, matmul, normed_matmul
+from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.norm.api import add_norm
-from pallas_kernels.norm.reference import Residual, total
+from pallas_kernels.norm.reference import Normed, Residual, total
 from pallas_kernels.quantized import Quantized
 
 type Hidden = Float[Array, "tokens hidden"]
@@ -54,8 +55,15 @@ class Linear(nnx.Module):
         self.shares_inputs = weight.division is not None and weight.division.axis == 1
         self.bias = param(Stored.join(*biases)) if biases else None
 
-    def __call__(self, x: Float[Array, "tokens inputs"], backend: Backend) -> Terms:
-        terms = matmul(x, self.weight.get_value(), backend=backend)
+    def __call__(self, x: Float[Array, "tokens inputs"] | Gated, backend: Backend) -> Terms:
+        return self._finished(matmul(x, self.weight.get_value(), backend=backend))
+
+    def after(self, x: Normed, backend: Backend) -> tuple[Hidden, Hidden, Terms]:
+        """The residual's value, its norm, and the product of that."""
+        hidden, normed, terms = normed_matmul(x, self.weight.get_value(), backend=backend)
+        return hidden, normed, self._finished(terms)
+
+    def _finished(self, terms: Terms) -> Terms:
         if self.shares_inputs:
             terms = sharding.summed(terms)
         if self.bias is None:
@@ -64,13 +72,17 @@ class Linear(nnx.Module):
 
 
 class PreNorm(nnx.Module):
-    """Opens a block: makes the residual addition that the block before left, and norms it."""
+    """Opens a block. The block's first product makes the addition that the block before left."""
 
     def __init__(self, config: ModelConfig, name: str) -> None:
         self.weight = norm_weight(name, config.hidden_size, config.norm_offset)
         self.eps = config.norm_eps
 
-    def __call__(self, residual: Residual, backend: Backend) -> tuple[Hidden, Hidden]:
+    def __call__(self, residual: Residual) -> Normed:
+        return Normed(residual, self.weight[...], self.eps)
+
+    def now(self, residual: Residual, backend: Backend) -> tuple[Hidden, Hidden]:
+        """The residual's value and its norm, for a block that opens with no such product."""
         hidden, normed = add_norm(residual, self.weight[...], self.eps, backend=backend)
         assert normed is not None
         return hidden, normed
@@ -86,6 +98,7 @@ class GatedMLP(nnx.Module):
         self.down = Linear(matrix(f"{name}.down_proj", hidden, width).divided(axis=1))
         self.activation = activation
 
-    def __call__(self, x: Hidden, backend: Backend) -> Terms:
-        inner = gated_matmul(x, self.gate_up.weight.get_value(), self.activation, backend=backend)
-        return self.down(inner, backend)
+    def __call__(self, x: Normed, backend: Backend) -> Residual:
+        weight = self.gate_up.weight.get_value()
+        hidden, _, (inner,) = normed_matmul(x, weight, self.activation, backend=backend)
+        return Residual(hidden, self.down(inner, backend))

@@ -20,7 +20,7 @@ from gemma4_yoco.stored import Stored
 from kv_layout import Batch, Cache, Group, Pool
 from kv_layout.batch import locate, starts_of
 from pallas_kernels import Backend
-from pallas_kernels.hopper import SWIZZLE_ROWS
+from pallas_kernels.matmul.api import padded_rows
 from pallas_kernels.matmul.xla import matmul
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.reference import Residual, total
@@ -81,8 +81,8 @@ class Assistant(nnx.Module):
         Also returns what each draft was chosen from.
         """
         starts, seqs = starts_of(live), len(live)
-        # Live sequences are packed, as queries are. Mosaic's products take whole tiles of rows.
-        rows, _, _ = locate(starts, seqs + (-seqs % SWIZZLE_ROWS) * (backend is Backend.MOSAIC))
+        # Live sequences are packed, as queries are.
+        rows, _, _ = locate(starts, padded_rows(seqs, backend))
         batch = Batch(newest[rows], starts, lengths, tables, max_query_len=1)
         places = []
         for layer in self.config.layers:

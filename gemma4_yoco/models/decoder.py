@@ -26,7 +26,7 @@ from gemma4_yoco.layers.dense import Hidden
 from gemma4_yoco.layers.vocabulary import Vocabulary
 from kv_layout import Batch, Cache
 from pallas_kernels import Backend
-from pallas_kernels.hopper import SWIZZLE_ROWS
+from pallas_kernels.matmul.api import padded_rows
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.reference import Residual, settle
 from pallas_kernels.rope.reference import Rotation
@@ -90,9 +90,8 @@ class Decoder(nnx.Module):
         return [state[: batch.num_tokens] for state in (*states, hidden)[1:]]
 
     def _sites(self, batch: Batch, backend: Backend) -> list[Site]:
-        if backend is Backend.MOSAIC:  # its products take whole tiles of rows
-            tokens = jnp.pad(batch.tokens, (0, -batch.num_tokens % SWIZZLE_ROWS))
-            batch = replace(batch, tokens=tokens)
+        if padding := padded_rows(batch.num_tokens, backend) - batch.num_tokens:
+            batch = replace(batch, tokens=jnp.pad(batch.tokens, (0, padding)))
         _, positions, _ = batch.places()
         kinds = [layer.attention for layer in self.config.layers]
         rotations: dict[object, Rotation] = {

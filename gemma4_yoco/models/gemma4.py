@@ -18,9 +18,9 @@ from gemma4_yoco.models.decoder import Decoder
 from gemma4_yoco.stored import Stored
 from kv_layout import Pool
 from pallas_kernels import Backend
-from pallas_kernels.matmul.api import Terms, gated_matmul
-from pallas_kernels.norm.api import add_norm
-from pallas_kernels.norm.reference import Residual, rms_norm, total
+from pallas_kernels.matmul.api import Terms
+from pallas_kernels.matmul.gated import Gated
+from pallas_kernels.norm.reference import Normed, Residual, rms_norm, total
 
 gelu = partial(jax.nn.gelu, approximate=True)
 
@@ -65,9 +65,8 @@ class PerLayerGate(nnx.Module):
         self.eps = config.norm_eps
 
     def __call__(self, residual: Residual, own: LayerInput, backend: Backend) -> Residual:
-        hidden, _ = add_norm(residual, None, self.eps, backend=backend)
-        gated = gated_matmul(hidden, self.gate.weight.get_value(), gelu, own, backend=backend)
-        return Residual(hidden, self.out(gated, backend), self.norm[...])
+        hidden, _, gate = self.gate.after(Normed(residual, None, self.eps), backend)
+        return Residual(hidden, self.out(Gated.of(gate, *own, gelu), backend), self.norm[...])
 
 
 def geglu(gate: Array, up: Array) -> Array:
@@ -120,10 +119,9 @@ class Gemma4Layer(nnx.Module):
     def __call__(
         self, residual: Residual, own: LayerInput, pool: Pool, site: Site
     ) -> tuple[Residual, Pool]:
-        hidden, x = self.attention_in(residual, site.backend)
-        attended, pool = self.attention(x, pool, site)
-        hidden, x = self.mlp_in(Residual(hidden, attended, self.attention_out[...]), site.backend)
-        fed = self.mlp(x, site.backend)
+        residual, pool = self.attention(self.attention_in(residual), pool, site)
+        x = self.mlp_in(residual._replace(norm=self.attention_out[...]))
+        hidden, fed, *_ = self.mlp(x, site.backend)
         if self.mixture is not None:
             fed = self.mixture(hidden, fed, site)
         residual = Residual(hidden, fed, self.mlp_out[...])

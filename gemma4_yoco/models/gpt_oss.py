@@ -48,9 +48,8 @@ class GptOssLayer(nnx.Module):
     def __call__(
         self, residual: Residual, _: None, pool: Pool, site: Site
     ) -> tuple[Residual, Pool]:
-        hidden, x = self.attention_in(residual, site.backend)
-        attended, pool = self.attention(x, pool, site)
-        hidden, x = self.experts_in(Residual(hidden, attended), site.backend)
+        residual, pool = self.attention(self.attention_in(residual), pool, site)
+        hidden, x = self.experts_in.now(residual, site.backend)
         x = site.occupied(x)
         return Residual(hidden, self.experts(x, *self.router(x), site)[None]), pool
 

@@ -26,10 +26,8 @@ class LlamaLayer(nnx.Module):
     def __call__(
         self, residual: Residual, _: None, pool: Pool, site: Site
     ) -> tuple[Residual, Pool]:
-        hidden, x = self.attention_in(residual, site.backend)
-        attended, pool = self.attention(x, pool, site)
-        hidden, x = self.mlp_in(Residual(hidden, attended), site.backend)
-        return Residual(hidden, self.mlp(x, site.backend)), pool
+        residual, pool = self.attention(self.attention_in(residual), pool, site)
+        return self.mlp(self.mlp_in(residual), site.backend), pool
 
 
 class Llama(Decoder):

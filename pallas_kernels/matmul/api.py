@@ -1,38 +1,41 @@
-"""With few rows a product is bound by reading its weights, and the Mosaic backend has a kernel
-for it. With many it is bound by arithmetic, and goes to XLA (cuBLAS) on every backend. FP8
-weights take the kernel at any number of rows, since cuBLAS would need them converted first.
+"""With few rows a product is bound by reading its weights, and the Mosaic backend has kernels
+for it. With many it is bound by arithmetic, and goes to XLA (cuBLAS) unless it is gated. FP8
+weights take a kernel at any number of rows, since cuBLAS would need them converted first.
 """
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backend import Backend
+from pallas_kernels.hopper import SWIZZLE_ROWS
 from pallas_kernels.matmul import mosaic, xla
-from pallas_kernels.norm.reference import total
-from pallas_kernels.quantized import FP8
+from pallas_kernels.matmul.gated import Gated
+from pallas_kernels.matmul.mosaic import Activation, Weight
+from pallas_kernels.norm.api import add_norm
+from pallas_kernels.norm.reference import Normed, total
 
+type Rows = Float[Array, "rows inputs"]
 # A product as partial sums, which the kernel that reads it adds up at no extra cost.
 type Terms = Float[Array, "terms rows outputs"]
 
 
-def matmul(
-    x: Float[Array, "rows inputs"],
-    weight: Float[Array, "outputs inputs"] | FP8,
-    *,
-    backend: Backend,
-) -> Terms:
-    if backend is Backend.MOSAIC and mosaic.suits(len(x), weight):
-        return mosaic.matmul(x, weight)
-    return xla.matmul(x, weight)[None]
+def padded_rows(rows: int, backend: Backend) -> int:
+    """Mosaic's products take one row, or whole tiles of them."""
+    return rows + -rows % SWIZZLE_ROWS if backend is Backend.MOSAIC and rows > 1 else rows
+
+
+def matmul(x: Rows | Gated, weight: Weight, *, backend: Backend) -> Terms:
+    if isinstance(x, Gated):
+        if backend is Backend.MOSAIC and mosaic.fuses(x.shape[0], weight, gated=False):
+            return mosaic.row_matmul(x, weight, None)[0]
+        x = x.value()
+    return _product(x, weight, None, backend)
 
 
 def gated_matmul(
-    x: Float[Array, "rows inputs"],
-    weight: Float[Array, "_outputs inputs"] | FP8,
-    activation: Callable[[Array], Array],
+    x: Rows,
+    weight: Weight,
+    activation: Activation,
     factors: tuple[Float[Array, "rows _columns"], Int[Array, ""]] | None = None,
     *,
     backend: Backend,
@@ -42,13 +45,30 @@ def gated_matmul(
     With `factors = (values, i)`, `weight` is `gate` alone, and the second factor is the `i`th
     block of columns of `values`.
     """
-    if factors is None and backend is Backend.MOSAIC and mosaic.suits(len(x), weight, matrices=2):
-        return mosaic.gated_matmul(x, weight, activation)
-    # A gate alone has too few outputs to fill the GPU, unless it is split into terms.
-    gate = total(matmul(x, weight, backend=backend))
     if factors is None:
-        gate, up = jnp.split(gate, 2, axis=1)
-    else:
-        outputs = weight.shape[0]
-        up = lax.dynamic_slice_in_dim(factors[0], factors[1] * outputs, outputs, axis=1)
-    return (activation(gate) * up).astype(x.dtype)
+        return _product(x, weight, activation, backend)[0]
+    return Gated.of(matmul(x, weight, backend=backend), *factors, activation).value()
+
+
+def normed_matmul(
+    x: Normed, weight: Weight, activation: Activation | None = None, *, backend: Backend
+) -> tuple[Rows, Rows, Terms]:
+    """The residual's value, its norm, and that norm's product: gated, if given an activation.
+
+    For one row, the Mosaic backend does it all in one kernel.
+    """
+    if backend is Backend.MOSAIC and mosaic.fuses(x.shape[0], weight, gated=bool(activation)):
+        terms, (hidden, normed) = mosaic.row_matmul(x, weight, activation)
+        return hidden, hidden if normed is None else normed, terms
+    hidden, normed = add_norm(x.residual, x.weight, x.eps, backend=backend)
+    normed = hidden if normed is None else normed
+    return hidden, normed, _product(normed, weight, activation, backend)
+
+
+def _product(x: Rows, weight: Weight, activation: Activation | None, backend: Backend) -> Terms:
+    if backend is Backend.MOSAIC and mosaic.suits(len(x), weight, gated=bool(activation)):
+        return mosaic.matmul(x, weight, activation)
+    if activation is None:
+        return xla.matmul(x, weight)[None]
+    gate, up = jnp.split(total(_product(x, weight, None, backend)), 2, axis=1)
+    return (activation(gate) * up).astype(x.dtype)[None]

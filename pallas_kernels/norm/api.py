@@ -2,7 +2,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.norm import mosaic, reference
-from pallas_kernels.norm.reference import Residual
+from pallas_kernels.norm.reference import Normed, Residual
 
 
 def add_norm(
@@ -13,7 +13,7 @@ def add_norm(
     The Mosaic backend does it in one kernel where the width is a multiple of 8, from 128 up.
     """
     if backend is Backend.MOSAIC and mosaic.suits(residual.hidden.shape[1]):
-        return mosaic.add_norm(residual, weight, eps)
+        return mosaic.add_norm(Normed(residual, weight, eps))
     hidden = reference.settle(residual, eps).astype(residual.hidden.dtype)
     if weight is None:
         return hidden, None

@@ -1,10 +1,13 @@
 """The maths, in float32. It is also the XLA backend."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -16,6 +19,24 @@ class Residual(NamedTuple):
     terms: Float[Array, "terms rows width"] | Sequence[Array] | None = None
     norm: Float[Array, " width"] | None = None  # its weight; None adds the terms as they are
     scalar: Float[Array, "1"] | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Normed:
+    """A residual's norm, left undone until a product needs it. With no weight there is no norm."""
+
+    residual: Residual
+    weight: Float[Array, " width"] | None
+    eps: float = field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.residual.hidden.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.residual.hidden.dtype
 
 
 def rms_norm(

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -6,6 +7,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from kv_layout import Layout
 from pallas_kernels import Backend
 from pallas_kernels.attention.mosaic import gather
+from pallas_kernels.matmul.mosaic import mxfp4
 
 
 @pytest.fixture(params=list(Layout))
@@ -19,6 +21,21 @@ def gather_row_by_row(source, source_row, target):
         target[row] = source[divmod(source_row(row), source.shape[1])]
 
 
+def convert_whole_arrays(stored, exponents, strip):
+    def halves(words):
+        return words[..., None].view(jnp.bfloat16).astype(jnp.float32)
+
+    exponents = jax.lax.dynamic_slice_in_dim(exponents[...].reshape(64, -1), 2 * strip, 2, axis=1)
+    words = stored[...].view(jnp.int32).reshape(64, 2, 4)
+    # A CPU flushes subnormals, so the codes are read from their bits.
+    bits = jnp.stack(mxfp4.pairs(words), axis=2)[..., None].view(jnp.uint16).astype(jnp.int32)
+    exponent, mantissa = bits >> 7 & 0xFF, bits & 0x7F
+    codes = jnp.ldexp((mantissa + 128 * (exponent > 0)) / 128, exponent.clip(1) - 1)
+    scales = halves(mxfp4.scale_pair(mxfp4.raised(exponents))) * 2.0**-126
+    values = jnp.where(bits >> 15, -codes, codes) * scales[:, :, None, None]
+    return values.reshape(64, 64).astype(jnp.bfloat16)
+
+
 @pytest.fixture
 def interpreter(monkeypatch):
     """Runs Mosaic kernels on the CPU, and fails the test on a race."""
@@ -26,7 +43,8 @@ def interpreter(monkeypatch):
         pytest.skip("the Mosaic GPU interpreter needs JAX 0.12 for wgmma from registers")
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
-    # It runs no inline code. Only the GPU's tests cover the addresses in `gather`.
+    # It runs no inline code. Only the GPU's tests cover the addresses and the registers there.
+    monkeypatch.setattr(mxfp4, "convert", convert_whole_arrays)
     monkeypatch.setattr(gather, "gather", gather_row_by_row)
     monkeypatch.setattr(gather, "await_gathers", lambda pending: None)
     params = plgpu.InterpretGPUParams(detect_races=True)

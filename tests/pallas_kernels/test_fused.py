@@ -9,9 +9,11 @@ import pytest
 
 from kv_layout import Layout
 from pallas_kernels import Backend
-from pallas_kernels.matmul.api import gated_matmul, matmul
+from pallas_kernels.matmul.api import gated_matmul, matmul, normed_matmul
+from pallas_kernels.matmul.gated import Gated
+from pallas_kernels.matmul.mosaic import many_rows
 from pallas_kernels.norm.api import add_norm
-from pallas_kernels.norm.reference import Residual
+from pallas_kernels.norm.reference import Normed, Residual
 from pallas_kernels.rope import mosaic as rope_kernel
 from pallas_kernels.rope.api import rotate_and_write
 from pallas_kernels.rope.reference import Rotation
@@ -47,14 +49,15 @@ def run(function, backend, *args, **static):
 
 
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"), [(8, 128, 64), (32, 4096, 128), (8, 896, 192), (16, 2880, 64)]
+    ("rows", "inputs", "outputs"),
+    [(8, 128, 64), (32, 4096, 128), (8, 896, 192), (16, 2880, 64), (1, 6144, 128), (1, 64, 64)],
 )
 def test_matmul_terms_add_up_to_the_product(backend, normal, rows, inputs, outputs):
     x, weight = normal(rows, inputs), normal(outputs, inputs)
     assert_rows_close(f32(run(matmul, backend, x, weight)).sum(0), f32(x) @ f32(weight).T, 4e-3)
 
 
-@pytest.mark.parametrize("rows", [8, 24])
+@pytest.mark.parametrize("rows", [1, 8, 24])
 def test_gated_matmul_multiplies_by_the_second_half_or_by_given_factors(backend, normal, rows):
     x, weight, factors = normal(rows, 1024), normal(256, 1024, std=1 / 32), normal(rows, 768)
     product = f32(x) @ f32(weight).T
@@ -68,7 +71,7 @@ def test_gated_matmul_multiplies_by_the_second_half_or_by_given_factors(backend,
     assert_rows_close(out, gelu(product) * f32(factors[:, 512:]), 8e-3)
 
 
-@pytest.mark.parametrize("rows", [5, 140])
+@pytest.mark.parametrize("rows", [1, 5, 140])
 def test_the_products_take_fp8_weights_at_any_number_of_rows(backend, normal, rows):
     weight, dense = random_weight("fp8", (128, 384), np.random.default_rng(0))
     x, factors = normal(rows, 384), normal(rows, 256)
@@ -82,6 +85,44 @@ def test_the_products_take_fp8_weights_at_any_number_of_rows(backend, normal, ro
     assert_rows_close(f32(terms).sum(0), product, 4e-3)
     assert_rows_close(with_up, gelu(product[:, :64]) * product[:, 64:], 8e-3)
     assert_rows_close(with_factors, gelu(product) * f32(factors[:, 128:]), 8e-3)
+
+
+def test_a_gated_product_of_many_rows_takes_its_tiles_in_turn(backend, normal, monkeypatch):
+    """Each block has several tiles, and the last tile of rows is partial."""
+    monkeypatch.setattr(many_rows, "SMS", 4)
+    monkeypatch.setattr(many_rows, "_BAND", 3)
+    x, weight = normal(696, 192), normal(512, 192, std=1 / 14)
+    gate, up = np.split(f32(x) @ f32(weight).T, 2, axis=1)
+    out = run(gated_matmul, backend, x, weight, activation=jax.nn.gelu)
+    assert_rows_close(out, gelu(gate) * up, 8e-3)
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "kind"),
+    [(1, 2560, "plain"), (1, 576, "plain"), (1, 256, "fp8"), (8, 256, "plain")],
+)
+def test_a_product_takes_a_norm_or_a_gate_that_is_still_undone(backend, normal, rows, width, kind):
+    weight, dense = random_weight(kind, (256, width), np.random.default_rng(0))
+    hidden, terms, scalar = normal(rows, width), f32(normal(3, rows, width)), normal(1)
+    (before, after), factors = normal(2, width), normal(rows, 3 * width)
+    residual = Residual(hidden, terms, before, scalar)
+
+    def all_three(residual, weight, backend):
+        return (
+            normed_matmul(Normed(residual, after, EPS), weight, jax.nn.gelu, backend=backend),
+            normed_matmul(Normed(residual, None, EPS), weight, backend=backend),
+            matmul(Gated.of(terms, factors, jnp.int32(2), jax.nn.gelu), weight, backend=backend),
+        )
+
+    (own, normed, (glu,)), (*twice, product), gated = run(all_three, backend, residual, weight)
+    settled = (f32(hidden) + rms(terms.sum(0), before)) * f32(scalar)
+    assert_rows_close(np.stack([own, *twice]), np.stack([settled] * 3), 6e-3)
+    assert_rows_close(normed, rms(settled, after), 6e-3)
+    gate, up = np.split(f32(normed) @ dense.T, 2, axis=1)
+    assert_rows_close(glu, gelu(gate) * up, 8e-3)
+    assert_rows_close(f32(product).sum(0), f32(own) @ dense.T, 4e-3)
+    x = gelu(terms.sum(0)) * f32(factors[:, 2 * width :])
+    assert_rows_close(f32(gated).sum(0), x @ dense.T, 6e-3)
 
 
 @pytest.mark.parametrize("width", [128, 2560, 2880])
@@ -160,7 +201,7 @@ def test_rotate_and_write_quantises_each_head_for_an_fp8_pool(backend, layout, n
 
 @pytest.mark.parametrize(
     ("rows", "hidden", "kind"),
-    [(8, 768, "plain"), (32, 2880, "plain"), (8, 768, "fp8"), (200, 2112, "fp8")],
+    [(1, 2880, "plain"), (32, 2880, "plain"), (1, 768, "fp8"), (8, 768, "fp8"), (200, 2112, "fp8")],
 )
 def test_each_fused_kernel_lowers_for_cuda(normal, rows, hidden, kind):
     case = Case(((1, 1),) * rows, dim=256, page=1, padding=0, fp8=kind == "fp8")
@@ -177,7 +218,7 @@ def test_each_fused_kernel_lowers_for_cuda(normal, rows, hidden, kind):
             rotate_and_write(
                 qkv, rotation, pool, np.int32(0), batch, heads=1, eps=EPS, backend=Backend.MOSAIC
             ),
-            add_norm(Residual(x, x[None], x[0], x[0, :1]), x[1], EPS, backend=Backend.MOSAIC),
+            add_norm(Residual(x, x[None], x[0], x[0, :1]), x[-1], EPS, backend=Backend.MOSAIC),
             gated_matmul(x, weight, jax.nn.silu, backend=Backend.MOSAIC),
         )
 

@@ -1,40 +1,62 @@
-"""Dense products on Hopper: for few rows, and for FP8 weights at any number of rows."""
+"""Dense products on Hopper: of one row, of few, and of many where cuBLAS would not do."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallas_kernels.hopper import SWIZZLE_ROWS
-from pallas_kernels.matmul.mosaic import products
+from pallas_kernels.hopper import LANES, SWIZZLE_ROWS
+from pallas_kernels.matmul.mosaic import many_rows, one_row, products
 from pallas_kernels.matmul.mosaic.tuning import FEW_ROWS, MAX_ROWS
 from pallas_kernels.matmul.mosaic.weights import Weights
 from pallas_kernels.quantized import FP8
 
-
-def suits(rows: int, weight: Float[Array, "_outputs inputs"] | FP8, matrices: int = 1) -> bool:
-    few = rows <= FEW_ROWS and rows % SWIZZLE_ROWS == 0
-    outputs, inputs = weight.shape
-    return (few or isinstance(weight, FP8)) and products.suits(outputs // matrices, inputs)
+type Weight = Float[Array, "_outputs inputs"] | FP8
+type Activation = Callable[[Array], Array]
 
 
-@jax.jit
-def matmul(
-    x: Float[Array, "rows inputs"], weight: Float[Array, "outputs inputs"] | FP8
-) -> Float[Array, "splits rows outputs"]:
-    return products.products(_tiled(x), Weights.of(weight))[:, : len(x)]
+def suits(rows: int, weight: Weight, *, gated: bool) -> bool:
+    outputs, inputs = weight.shape[0] // (1 + gated), weight.shape[1]
+    if isinstance(weight, FP8) or rows == 1 or (rows <= FEW_ROWS and rows % SWIZZLE_ROWS == 0):
+        return products.suits(outputs, inputs)
+    return gated and many_rows.suits(rows, outputs, inputs)
+
+
+def fuses(rows: int, weight: Weight, *, gated: bool) -> bool:
+    """Whether `row_matmul` takes a row that is still to be computed.
+
+    The warpgroups that convert FP8 leave too few registers for a row.
+    """
+    plain = not isinstance(weight, FP8)
+    return rows == 1 and plain and weight.shape[1] >= LANES and suits(rows, weight, gated=gated)
 
 
 @jax.jit(static_argnames="activation")
-def gated_matmul(
-    x: Float[Array, "rows inputs"],
-    weight: Float[Array, "_outputs inputs"] | FP8,
-    activation: Callable[[Array], Array],
-) -> Float[Array, "rows outputs"]:
-    weights = Weights.of(weight, matrices=2)
-    out = products.products(_tiled(x), weights, lambda gate, up: activation(gate) * up)
-    return out[0, : len(x)]
+def matmul(
+    x: Float[Array, "rows inputs"], weight: Weight, activation: Activation | None
+) -> Float[Array, "terms rows outputs"]:
+    """With an activation, `weight` is a gate on top of an up, and the result is one term."""
+    if len(x) == 1:
+        return row_matmul(x, weight, activation)[0]
+    combine = activation and partial(_glu, activation)
+    if combine and len(x) > FEW_ROWS and not isinstance(weight, FP8):
+        return many_rows.product(x, weight, combine)[None]
+    weights = Weights.of(weight, matrices=2 if combine else 1)
+    return products.products(_tiled(x), weights, combine)[:, : len(x)]
+
+
+@jax.jit(static_argnames="activation")
+def row_matmul(
+    x: one_row.Row, weight: Weight, activation: Activation | None
+) -> tuple[Float[Array, "terms 1 outputs"], tuple[Array, Array | None] | None]:
+    combine = activation and partial(_glu, activation)
+    return one_row.product(x, Weights.of(weight, matrices=2 if combine else 1), combine)
+
+
+def _glu(activation: Activation, gate: Array, up: Array) -> Array:
+    return activation(gate) * up
 
 
 def _tiled(x: Float[Array, "rows columns"]) -> Float[Array, "tiles tile_rows columns"]:

@@ -18,12 +18,15 @@ class Plan(NamedTuple):
     stages: int  # of each warpgroup
 
 
-def plan(rows: int, inputs: int, weights: Weights, *, as_terms: bool) -> Plan:
+def plan(rows: int, weights: Weights, *, as_terms: bool) -> Plan:
     """One warpgroup keeps up with memory on bfloat16. It takes more to convert other formats."""
+    inputs = weights.inputs
+    reserved = weights.exponent_bytes + (2 * inputs if rows == 1 else 0)
+    rows = max(rows, SWIZZLE_ROWS)
     converts = weights.scales is not None and rows == SWIZZLE_ROWS
     warpgroups = (3 if weights.packed else 2) if converts else 1
     results = (4 if as_terms else 2) + 4 * weights.matrices * (warpgroups - 1)
-    room = (_SMEM_BYTES - rows * TILE * results) // warpgroups
+    room = (_SMEM_BYTES - reserved - rows * TILE * results) // warpgroups
 
     def stages(size: int) -> int:
         return room // (weights.stage_bytes(size) + rows * size * 2)

@@ -4,25 +4,25 @@ A stage is 64 outputs by one block of inputs, of each matrix. Every format lands
 as it is stored. wgmma reads bfloat16 from there, and the others are converted in registers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels import hopper
-from pallas_kernels.hopper import Ref, iota
-from pallas_kernels.quantized import Quantized, from_e2m1, from_e8m0
+from pallas_kernels.hopper import Ref
+from pallas_kernels.matmul.mosaic import mxfp4
+from pallas_kernels.quantized import MXFP4, Quantized
 
 TILE = 64  # outputs
 STRIP = 64  # inputs that are converted at a time
 
-type Place = tuple[Array | int, Array]  # an expert, and a tile of its outputs
+type Place = tuple[Array | int, Array | int]  # an expert, and a tile of its outputs
 
 
 @jax.tree_util.register_dataclass
@@ -31,7 +31,8 @@ class Weights:
     """The `matrices` of each expert that share an input: one, or a gate and an up.
 
     Each array is a reshaping of what is stored: `[experts * matrices, outputs, width]`, or
-    `[experts, outputs, matrices * width]` if the matrices' rows are interleaved.
+    `[experts, outputs, matrices * width]` if the matrices' rows are interleaved. MXFP4's
+    exponents have one row for each tile of outputs.
     """
 
     values: Ref
@@ -51,8 +52,10 @@ class Weights:
         *experts, rows, _ = weight.shape
         shape = ((experts or [1])[0] * (1 if interleaved else matrices), rows // matrices, -1)
         values, scales = weight if isinstance(weight, Quantized) else (weight, None)
-        views = jax.tree.map(lambda array: array.reshape(shape), (values, scales, bias))
-        return cls(*views, matrices, interleaved)  # type: ignore[call-arg]
+        values, scales, bias = jax.tree.map(lambda x: x.reshape(shape), (values, scales, bias))
+        if isinstance(weight, MXFP4):
+            scales = scales.reshape(shape[0], shape[1] // TILE, -1)
+        return cls(values, scales, bias, matrices, interleaved)  # type: ignore[call-arg]
 
     @property
     def outputs(self) -> int:
@@ -68,14 +71,17 @@ class Weights:
         """Whether a byte of `values` holds two inputs."""
         return self.values.dtype == jnp.uint8
 
-    def arrange(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows inputs"]:
-        """The low halves of packed bytes are multiplied together, and so are the high ones."""
-        if not self.packed:
-            return x
-        return x.reshape(len(x), -1, STRIP // 2, 2).swapaxes(2, 3).reshape(x.shape)
+    @property
+    def inputs(self) -> int:
+        return self.values.shape[2] // self.copies * (2 if self.packed else 1)
 
-    def input_transforms(self) -> tuple[Any, Any]:
-        return hopper.swizzled(jnp.bfloat16, 64 if self.packed else 128)
+    @property
+    def exponent_bytes(self) -> int:
+        """Of one tile."""
+        return self.matrices * TILE * self.inputs // mxfp4.BLOCK if self.packed else 0
+
+    def arrange(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows inputs"]:
+        return mxfp4.arrange(x) if self.packed else x
 
     def stage_bytes(self, block: int) -> int:
         return self.matrices * TILE * self._width(block) * self.values.dtype.itemsize
@@ -98,22 +104,36 @@ class Weights:
             source = self.values.at[(*rows, pl.ds(first + block * width, width))]
             plgpu.copy_gmem_to_smem(source, stage.at[matrix], filled)
 
-    def multiply(self, acc: Ref, place: Place, matrix: int, block: Array, own: Ref, x: Ref) -> None:
-        """Starts to add `own @ x.T`, where `own` is this matrix's part of a stage."""
-        if self.scales is None:
-            plgpu.wgmma(acc, own, x.transpose((1, 0)))
-            return
+    def exponent_buffers(self) -> tuple[Any, Any]:
+        """A whole tile's are one run of bytes for each matrix, or for both if interleaved."""
+        runs = self.matrices // self.copies
+        shape = runs, self.exponent_bytes // runs
+        return plgpu.SMEM(shape, jnp.uint8), plgpu.Barrier(num_arrivals=runs)
+
+    def load_exponents(self, place: Place, buffer: Ref, landed: Ref) -> None:
+        (expert, tile), runs = place, buffer.shape[0]
+        for run in range(runs):
+            hopper.copy_run(self.scales.at[expert * runs + run, tile], buffer.at[run], landed)
+
+    def multiply(
+        self, accs: Sequence[Ref], block: Array, stage: Ref, exponents: Ref, x: Ref
+    ) -> None:
+        """Starts to add each matrix's part of `stage @ x.T` to its accumulator."""
         strips, width = x.shape[1] // STRIP, self._width(STRIP)
-        for strip in range(strips):
-            stored = plgpu.load(own.at[:, pl.ds(strip * width, width)], layout=plgpu.Layout.WGMMA)
-            parts = (
-                [stored.astype(jnp.float32)]
-                if not self.packed
-                else self._unpack(stored, place, matrix, block * strips + strip)
-            )
-            for i, part in enumerate(parts):
-                inputs = x.at[:, pl.ds(strip * STRIP + i * width, width)]
-                plgpu.wgmma(acc, part.astype(x.dtype), inputs.transpose((1, 0)))
+        for matrix, acc in enumerate(accs):
+            if self.scales is None:
+                plgpu.wgmma(acc, stage.at[matrix], x.transpose((1, 0)))
+                continue
+            for strip in range(strips):
+                stored = stage.at[matrix, :, pl.ds(strip * width, width)]
+                if self.packed:
+                    values = self._unpack(stored, exponents, matrix, block * strips + strip)
+                else:
+                    values = plgpu.load(stored, layout=plgpu.Layout.WGMMA).astype(jnp.float32)
+                inputs = x.at[:, pl.ds(strip * STRIP, STRIP)]
+                plgpu.wgmma(acc, values.astype(x.dtype), inputs.transpose((1, 0)))
+                if self.packed:
+                    plgpu.wgmma_wait(1)  # or the strips in flight take too many registers
 
     def finisher(self, place: Place, matrix: int) -> Callable[[Array], Array]:
         """Reads the scales and biases now, so that they are there when the product is."""
@@ -124,22 +144,17 @@ class Weights:
 
         def finish(product: Float[Array, "tile rows"]) -> Float[Array, "tile rows"]:
             def spread(column: Array) -> Array:
-                return lax.broadcast_in_dim(column.astype(jnp.float32), product.shape, [0])
+                return hopper.across(column.astype(jnp.float32), product.shape[1])
 
+            product = product * mxfp4.REMAINDER if self.packed else product
             product = product if scales is None else product * spread(scales)
             return product if bias is None else product + spread(bias)
 
         return finish
 
-    def _unpack(self, stored: Array, place: Place, matrix: int, strip: Array) -> list[Array]:
-        """A strip is two MXFP4 blocks, of 16 bytes each."""
-
-        def scale(block: Array) -> Array:
-            own = from_e8m0(self._column(self.scales, place, matrix, block))
-            return lax.broadcast_in_dim(own, stored.shape, [0])
-
-        scales = jnp.where(iota(stored.shape, 1) < 16, scale(2 * strip), scale(2 * strip + 1))
-        return [half * scales for half in from_e2m1(stored)]
+    def _unpack(self, stored: Ref, exponents: Ref, matrix: int, strip: Array) -> Array:
+        run, first = (0, matrix * self.inputs // STRIP) if self.interleaved else (matrix, 0)
+        return mxfp4.convert(stored, exponents.at[run], first + strip)
 
     def _width(self, inputs: int) -> int:
         return inputs // 2 if self.packed else inputs
@@ -151,7 +166,7 @@ class Weights:
             return (expert, rows), matrix * ref.shape[2] // self.matrices
         return (expert * self.matrices + matrix, rows), 0
 
-    def _column(self, ref: Ref, place: Place, matrix: int, column: Array | int = 0) -> Array:
+    def _column(self, ref: Ref, place: Place, matrix: int) -> Array:
         rows, first = self._locate(ref, place, matrix)
         layout = plgpu.Layout.WGMMA.reduce(1)
-        return plgpu.load(ref.at[(*rows, first + column)], layout=layout, optimized=False)
+        return plgpu.load(ref.at[(*rows, first)], layout=layout, optimized=False)

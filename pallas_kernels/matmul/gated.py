@@ -1,0 +1,46 @@
+"""A gate that has been multiplied, but not yet activated."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Self
+
+import jax
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.norm.reference import total
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Gated:
+    """`activation(sum(terms)) * factors[:, block]`, left undone until a product needs it."""
+
+    terms: Float[Array, "terms rows width"]
+    factors: Float[Array, "rows blocks width"]
+    block: Int[Array, "1"]
+    activation: Callable[[Array], Array] = field(metadata={"static": True})
+
+    @classmethod
+    def of(
+        cls,
+        terms: Float[Array, "terms rows width"],
+        factors: Float[Array, "rows blocks*width"],
+        block: Int[Array, ""],
+        activation: Callable[[Array], Array],
+    ) -> Self:
+        factors = factors.reshape(len(factors), -1, terms.shape[2])
+        return cls(terms, factors, block[None], activation)  # type: ignore[call-arg]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.terms.shape[1:]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.factors.dtype
+
+    def value(self) -> Float[Array, "rows width"]:
+        factors = lax.dynamic_index_in_dim(self.factors, self.block[0], 1, keepdims=False)
+        return (self.activation(total(self.terms)) * factors).astype(self.dtype)
