@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from kv_layout import Batch, Pool, StateGroup
 from pallas_kernels.gated_delta.slots import Slots, split_heads
 
-_NORM_EPS = 1e-6
+NORM_EPS = 1e-6
 
 
 class Tokens(NamedTuple):
@@ -25,7 +25,7 @@ class Tokens(NamedTuple):
     @classmethod
     def of(cls, convolved: Array, log_decay: Array, beta: Array, group: StateGroup) -> Self:
         def unit(x: Array) -> Array:
-            x *= lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + _NORM_EPS)
+            x *= lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + NORM_EPS)
             return jnp.repeat(x, group.heads // group.key_heads, axis=-2)
 
         q, k, v = split_heads(jax.nn.silu(convolved), group)

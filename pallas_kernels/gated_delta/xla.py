@@ -41,9 +41,9 @@ def gated_delta(
     step: Callable[[Tokens, Pool[StateGroup], Slots], Outputs] = step,
 ) -> Outputs:
     slots = Slots.of(batch, pool, layer)
-    convolved, history = _convolve(qkv, conv_weight, slots.read_history(pool, qkv.dtype), batch)
-    tokens = Tokens.of(convolved, log_decay, beta, pool.group)
-    pool = slots.write_history(pool, history)
+    history = slots.read_history(pool, qkv.dtype)
+    tokens = Tokens.of(_convolve(qkv, conv_weight, history, batch), log_decay, beta, pool.group)
+    pool = slots.write_history(pool, next_history(qkv, history, batch))
 
     def decode(pool: Pool[StateGroup], batch: Batch) -> Outputs:
         own = jax.tree.map(lambda x: x[batch.query_starts[:-1]], tokens)
@@ -62,26 +62,35 @@ def gated_delta(
     return decodes.overlay(first, out), pool
 
 
+def next_history(x: Float[Array, "tokens channels"], history: History, batch: Batch) -> History:
+    seqs, past, _ = history.shape
+    last = batch.query_lens[:, None] + jnp.arange(-past, 0)
+    return _inputs(x, history, batch, jnp.arange(seqs)[:, None], last)
+
+
 def _convolve(
     x: Float[Array, "tokens channels"],
     weight: Float[Array, "channels taps"],
     history: History,
     batch: Batch,
-) -> tuple[Float[Array, "tokens channels"], History]:
+) -> Float[Array, "tokens channels"]:
+    past, (sequence, offset, _) = history.shape[1], locate(batch.query_starts, len(x))
+    inputs = partial(_inputs, x, history, batch, sequence)
+    taps = [inputs(offset + tap - past) * weight[:, tap] for tap in range(past + 1)]
+    return sum(taps[1:], taps[0])
+
+
+def _inputs(
+    x: Float[Array, "tokens channels"],
+    history: History,
+    batch: Batch,
+    sequence: Int[Array, "*#rows"],
+    offset: Int[Array, "*rows"],
+) -> Float[Array, "*rows channels"]:
+    """At this offset from a sequence's first new token. Before it lies the history."""
     seqs, past, _ = history.shape
-    rows = jnp.concatenate([lax.collapse(history, 0, 2), x])
-
-    def inputs(sequence: Array, offset: Array) -> Array:
-        """At this offset from a sequence's first new token. Before it lies the history."""
-        first = jnp.where(
-            offset < 0, (sequence + 1) * past, seqs * past + batch.query_starts[sequence]
-        )
-        return rows[first + offset]
-
-    sequence, offset, _ = locate(batch.query_starts, len(x))
-    taps = [inputs(sequence, offset + tap - past) * weight[:, tap] for tap in range(past + 1)]
-    last = batch.query_lens[:, None] + jnp.arange(-past, 0)
-    return sum(taps[1:], taps[0]), inputs(jnp.arange(seqs)[:, None], last)
+    first = jnp.where(offset < 0, (sequence + 1) * past, seqs * past + batch.query_starts[sequence])
+    return jnp.concatenate([lax.collapse(history, 0, 2), x])[first + offset]
 
 
 def _prefill(
