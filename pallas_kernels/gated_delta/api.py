@@ -1,5 +1,4 @@
 from collections.abc import Callable
-from functools import partial
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -10,7 +9,7 @@ from pallas_kernels.checks import check_site
 from pallas_kernels.gated_delta import mosaic, reference, xla
 
 _IMPLEMENTATIONS: dict[Backend, Callable[..., xla.Outputs]] = {
-    Backend.MOSAIC: partial(xla.gated_delta, step=mosaic.step),
+    Backend.MOSAIC: mosaic.gated_delta,
     Backend.XLA: xla.gated_delta,
     Backend.REFERENCE: reference.gated_delta,
 }
@@ -36,8 +35,9 @@ def gated_delta(
     A sequence with no past starts from zero, whatever its slot holds. One that owns no token
     changes nothing, and padding tokens get zeros. One whose slot is outside the pool gets NaN.
 
-    The Mosaic backend has a kernel for sequences that decode. Its convolution and its prefill are
-    the XLA backend's.
+    The Mosaic backend needs bfloat16, a state whose sides are 64 or 128, and 64 taps at most. Its
+    prefill keeps the state and every sum in float32, but multiplies in float16: a value or an entry
+    of the state beyond 65,504 overflows. Sequences that decode use the XLA backend's convolution.
     """
     group, tokens = pool.group, batch.num_tokens
     if not isinstance(group, StateGroup):

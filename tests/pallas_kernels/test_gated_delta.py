@@ -10,6 +10,7 @@ import pytest
 
 from kv_layout import Batch, Cache, Geometry, Group, Layout, LayoutError, StateGroup, gather_pages
 from pallas_kernels import Backend
+from pallas_kernels.backend import BackendError
 from pallas_kernels.gated_delta.api import gated_delta
 from tests.pallas_kernels.cases import LAYER, LAYERS, assert_rows_close
 
@@ -29,13 +30,18 @@ PREFILL = [((70, 0, 2, 64), 0), ((1, 0, 130, 1), 0), ((0, 0, 0, 0), 0)]
 DECODE = [((1, 1, 0, 1), 0), ((0, 0, 0, 0), 0), ((1, 1, 1, 0), 0)]
 MIXED = [((0, 1, 5, 66), 2), ((1, 1, 3, 0), 2)]
 
+on_mosaic = pytest.mark.parametrize(
+    "backend", ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+)
+
 
 def expected_outputs(group, qkv, weight, log_decay, beta):
     x = np.pad(qkv.astype("f4"), ((group.conv_taps - 1, 0), (0, 0)))
     x = sum(x[tap : tap + len(qkv)] * weight[:, tap] for tap in range(group.conv_taps))
     x /= 1 + np.exp(-x)
     qk, v = np.split(x, [-group.heads * group.value_dim], axis=1)
-    qk, v = qk.reshape(len(x), 2, -1, group.key_dim), v.reshape(len(x), group.heads, -1)
+    qk = qk.reshape(len(x), 2, group.key_heads, group.key_dim)
+    v = v.reshape(len(x), group.heads, group.value_dim)
     qk /= np.sqrt((qk * qk).sum(-1, keepdims=True) + 1e-6)
     out = np.zeros_like(v)
     for head in range(group.heads):
@@ -68,15 +74,23 @@ def random_inputs(group, tokens, dtype, rng):
     )
 
 
+def repeated_inputs(group, tokens, dtype, rng):
+    """One query and one key throughout, with no decay: each value all but replaces the last."""
+    qkv, log_decay, beta = random_inputs(group, tokens, dtype, rng)
+    keys = group.key_heads * group.key_dim
+    qkv[:, : 2 * keys] = qkv[:1, : 2 * keys]
+    return qkv, 0 * log_decay, 1 - beta / 50
+
+
 @cache
 def jitted(backend):
     return jax.jit(partial(gated_delta, backend=backend))
 
 
-def check(group, steps, layout, backend, dtype):
+def check(group, steps, layout, backend, dtype, make_inputs=random_inputs):
     rng = np.random.default_rng(0)
     weight = rng.standard_normal((group.channels, group.conv_taps), "f4") / 2
-    inputs = [random_inputs(group, n, dtype, rng) for n in np.sum([s for s, _ in steps], axis=0)]
+    inputs = [make_inputs(group, n, dtype, rng) for n in np.sum([s for s, _ in steps], axis=0)]
     expected = [expected_outputs(group, x, weight, g, b) for x, g, b in inputs]
     pool, pasts = pool_of_nan(group, layout, dtype), np.zeros(len(SLOTS), int)
     for news, decoding in steps:
@@ -130,22 +144,67 @@ def test_mosaic_matches_numpy_in_the_interpreter(layout, interpreter):
     check(state_group(2, 4, 64, 128), DECODE, layout, Backend.MOSAIC, jnp.bfloat16)
 
 
+@pytest.mark.parametrize(
+    ("layout", "shape", "steps"),
+    [
+        (Layout.PAGE_MAJOR, (2, 4, 128, 64), [((130, 0, 0, 0), 0), ((3, 0, 2, 0), 0)]),
+        (Layout.LAYER_MAJOR, (1, 1, 64, 128), MIXED),
+    ],
+    ids=["prefill", "mixed"],
+)
+def test_mosaic_prefills_in_the_interpreter(layout, shape, steps, interpreter):
+    check(state_group(*shape), steps, layout, Backend.MOSAIC, jnp.bfloat16)
+
+
+@on_mosaic
+def test_prefill_is_accurate_when_keys_repeat(backend):
+    group, steps = state_group(1, 1, 64, 64), [((0, 0, 128, 0), 0)]
+    check(group, steps, Layout.PAGE_MAJOR, backend, jnp.bfloat16, repeated_inputs)
+
+
+@on_mosaic
+def test_prefill_keeps_nan_to_the_sequence_that_has_no_slot(backend):
+    """Copies of 64 rows take in the neighbours' tokens, and there are fewer than that in all."""
+    group, rng = state_group(1, 1, 64, 64), np.random.default_rng(0)
+    qkv, log_decay, beta = random_inputs(group, 24, jnp.bfloat16, rng)
+    qkv[:3] = qkv[12:16] = log_decay[12:16] = beta[12:16] = np.nan
+    pool = pool_of_nan(group, Layout.PAGE_MAJOR, jnp.bfloat16)
+    weight = np.ones((group.channels, 4), "f4")
+    batch = batch_of((3, 9, 4, 5), (0, 0, 9, 0), 24, slots=(-1, 3, 2**30, POOL_SLOTS))
+    out, pool = jitted(backend)(qkv, weight, log_decay, beta, pool, LAYER, batch)
+    out = np.asarray(out, "f4")
+    expected = expected_outputs(group, qkv[3:12], weight, log_decay[3:12], beta[3:12])
+    assert_rows_close(out[3:12], expected, TOLERANCE[jnp.bfloat16])
+    assert np.isnan(out[:3]).all()
+    assert np.isnan(out[12:21]).all()
+    assert not out[21:].any()
+    assert np.isfinite(np.asarray(pool.data)[3, LAYER, :, : group.state_rows].view("f4")).all()
+    assert not np.any(~gather_pages(pool, [0, 1, 2, 4, 5]))
+
+
+@pytest.mark.gpu
+def test_mosaic_prefills_4096_tokens_on_the_gpu():
+    steps = [((0, 4096, 0, 0), 0), DECODE[0]]
+    check(state_group(16, 32, 128, 128), steps, Layout.PAGE_MAJOR, "mosaic", jnp.bfloat16)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(16, 32, 128, 128), (16, 16, 128, 128), (1, 3, 64, 64)], ids=str)
 def test_mosaic_matches_numpy_on_the_gpu(layout, shape):
     check(state_group(*shape), DECODE + PREFILL + DECODE + MIXED, layout, "mosaic", jnp.bfloat16)
 
 
-@pytest.mark.parametrize(("heads", "tokens"), [(16, 4), (32, 140)])
-def test_mosaic_lowers_for_cuda_in_place(heads, tokens):
+@pytest.mark.parametrize(("heads", "tokens", "writers"), [(16, 4, 1), (32, 140, 2)])
+def test_mosaic_lowers_for_cuda_in_place(heads, tokens, writers):
     group = state_group(16, heads, 128, 128)
     pool = jax.eval_shape(lambda: pool_of_nan(group, Layout.PAGE_MAJOR, jnp.bfloat16))
     qkv, log_decay, beta = random_inputs(group, tokens, jnp.bfloat16, np.random.default_rng(0))
     batch = batch_of((1, 1, 1, 0), (0, 5, 5, 0), tokens, decoding=2)
     traced = jitted(Backend.MOSAIC).trace(qkv, qkv[:4].T, log_decay, beta, pool, LAYER, batch)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    (call,) = (line for line in text.splitlines() if "@mosaic_gpu" in line)
-    assert "output_operand_alias<" in call
+    calls = [line for line in text.splitlines() if "@mosaic_gpu" in line]
+    assert sum("output_operand_alias<" in call for call in calls) == writers
+    assert "stablehlo.while" not in text
 
 
 @pytest.mark.parametrize("tokens", [4, 140], ids=["decode", "prefill"])
@@ -181,3 +240,12 @@ def test_operands_that_do_not_suit_the_pool_are_refused():
     }.items():
         with pytest.raises(LayoutError, match=message):
             gated_delta(*args)
+
+
+def test_mosaic_refuses_a_convolution_wider_than_a_chunk():
+    group = state_group(1, 1, 64, 64, taps=65)
+    qkv, g, beta = random_inputs(group, 65, jnp.bfloat16, np.random.default_rng(0))
+    pool = jax.eval_shape(lambda: pool_of_nan(group, Layout.PAGE_MAJOR, jnp.bfloat16))
+    batch = batch_of((65, 0, 0, 0), (0, 0, 0, 0), 65)
+    with pytest.raises(BackendError, match="64 taps at most"):
+        jitted(Backend.MOSAIC).trace(qkv, qkv.T, g, beta, pool, LAYER, batch)

@@ -1,0 +1,32 @@
+"""Gated DeltaNet on Hopper: one kernel for sequences that decode, and three for the others."""
+
+from jaxtyping import Array, Float, Int
+
+from kv_layout import Batch, Pool, StateGroup
+from pallas_kernels.gated_delta import xla
+from pallas_kernels.gated_delta.mosaic.decode import step
+from pallas_kernels.gated_delta.mosaic.prefill import prefill
+
+
+def gated_delta(
+    qkv: Float[Array, "tokens channels"],
+    conv_weight: Float[Array, "channels taps"],
+    log_decay: Float[Array, "tokens heads"],
+    beta: Float[Array, "tokens heads"],
+    pool: Pool[StateGroup],
+    layer: Int[Array, ""],
+    batch: Batch,
+) -> xla.Outputs:
+    def decode(pool: Pool[StateGroup], batch: Batch) -> xla.Outputs:
+        own = slice(batch.num_tokens)
+        inputs = qkv[own], conv_weight, log_decay[own], beta[own]
+        return xla.gated_delta(*inputs, pool, layer, batch, step)
+
+    if batch.max_query_len == 1:
+        return decode(pool, batch)
+    decodes, prompts = batch.split()
+    out, pool = prefill(qkv, conv_weight, log_decay, beta, pool, layer, prompts)
+    if decodes is None:
+        return out, pool
+    first, pool = decode(pool, decodes)
+    return decodes.overlay(first.astype(out.dtype), out), pool

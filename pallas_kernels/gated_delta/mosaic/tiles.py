@@ -1,0 +1,41 @@
+"""What the prefill kernels do with a tile, in the layout of a wgmma accumulator."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from pallas_kernels.hopper import SWIZZLED, Ref
+
+# Of every wgmma. Most operands are at most 1: they need three more bits, not bfloat16's range.
+OPERAND = jnp.float16
+
+
+def operand_buffer(*shape: int) -> Any:
+    return plgpu.SMEM(shape, OPERAND, transforms=SWIZZLED)
+
+
+def spread(ref: Ref, shape: tuple[int, int], axis: int) -> Float[Array, "rows columns"]:
+    """Loads a vector that runs along this axis, and repeats it along the other."""
+    vector = plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+    return lax.broadcast_in_dim(vector, shape, [axis])
+
+
+def publish(ref: Ref, x: Array) -> None:
+    """From registers to shared memory, ready for a copy or a wgmma."""
+    ref[...] = x.astype(ref.dtype)
+    plgpu.commit_smem()
+
+
+def product(a: Ref | Array, b: Ref, plus: Array | None = None) -> Float[Array, "rows columns"]:
+    if plus is not None:
+        return pl.run_state(lambda acc: plgpu.wgmma(acc, a, b))(plgpu.ACC.init(plus))
+
+    def from_zero(acc: Ref) -> Array:
+        plgpu.wgmma(acc, a, b)
+        return acc[...]
+
+    return pl.run_scoped(from_zero, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
