@@ -101,9 +101,9 @@ class Batch:
 
     def overlay(self, ours: Array, others: Array) -> Array:
         """Undoes `split`: puts this first batch's results over the second one's."""
-        owned = jnp.arange(len(ours)) < self.query_starts[-1]
-        owned = owned.reshape(-1, *[1] * (ours.ndim - 1))
-        return others.at[: len(ours)].set(jnp.where(owned, ours, others[: len(ours)]))
+        rows = jnp.arange(len(ours))
+        rows += jnp.where(rows < self.query_starts[-1], 0, len(others))
+        return others.at[rows].set(ours, mode="drop", unique_indices=True)
 
     def gather(self, rows: Rows) -> tuple[Int[Array, " rows"], Self]:
         """The rows' indices among the tokens, and the batch that has those rows as its queries."""

@@ -66,6 +66,11 @@ def across(column: Array, columns: int) -> Array:
     return plgpu.layout_cast(tile, plgpu.Layout.WGMMA)
 
 
+def down(row: Array, rows: int) -> Array:
+    """As `across`, of a value for each column."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(row, (rows, len(row)), [1]), plgpu.Layout.WGMMA)
+
+
 def store_transposed(ref: Ref, x: Array) -> None:
     """From a wgmma accumulator to shared memory, ready for a copy or another wgmma."""
     x = plgpu.layout_cast(x.astype(ref.dtype), plgpu.Layout.WGMMA_TRANSPOSED)

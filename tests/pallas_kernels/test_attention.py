@@ -40,7 +40,8 @@ WITH_SINKS = [
     Case(DECODE_THEN_PREFILL, dim=64, group=2, kv_heads=2, window=100, sinks=True, decoding=3),
     Case(((1, 150), (1, 2)), dim=128, group=2, sinks=True),  # over several splits of the keys
 ]
-UNSPLIT = [  # decode that needs no merge
+WHOLE_TILES = [  # of 8 heads, so that the queries need no gather, and decode no merge either
+    Case(SHORT, dim=128, group=8, kv_heads=2, window=70, padding=0),
     Case(DECODE, dim=64, group=8, window=100, sinks=True),
     Case(DECODE, dim=256, group=4, kv_heads=4, window=70, sinks=True),
 ]
@@ -49,7 +50,7 @@ WITH_FP8 = [
     Case(((45, 70),), dim=512, group=1, page=8, fp8=True),
     Case(((2, 70),), dim=256, page=32, fp8=True),
 ]
-CORE += WITH_SINKS + WITH_FP8 + UNSPLIT
+CORE += WITH_SINKS + WITH_FP8 + WHOLE_TILES
 MANY_SPLITS = [Case(((2, 4100),), dim=128, page=64, padding=1, sinks=True)]
 WIDE = [
     *(

@@ -21,14 +21,23 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from kv_layout import Pool
+from kv_layout import Batch, Pool
 from kv_layout.batch import locate
 from pallas_kernels import hopper
 from pallas_kernels.attention.mosaic.merge import merge
 from pallas_kernels.attention.mosaic.ring import BLOCK, MASKED, Keys, Pieces, Ring
 from pallas_kernels.attention.mosaic.tuning import DecodePlan
 from pallas_kernels.attention.spans import Spans, oldest_key
-from pallas_kernels.hopper import SWIZZLE_ROWS, SWIZZLED, Ref, div, iota, rem, store_transposed
+from pallas_kernels.hopper import (
+    SWIZZLE_ROWS,
+    SWIZZLED,
+    Ref,
+    div,
+    down,
+    iota,
+    rem,
+    store_transposed,
+)
 
 
 class Finish(NamedTuple):
@@ -39,45 +48,42 @@ class Finish(NamedTuple):
 
 
 def attend(
-    q: Float[Array, "tokens heads dim"],
+    q: Float[Array, "_tokens heads dim"],
     pool: Pool,
     layer: Int[Array, ""],
     spans: Spans,
     sinks: Float[Array, " heads"] | None,
-    max_query_len: int,
+    batch: Batch,
     plan: DecodePlan,
 ) -> Float[Array, "tokens heads dim"]:
-    tokens, heads, dim = q.shape
+    """The batch's tokens are the first of `q`. A slice would be a copy."""
+    tokens, max_query_len, (_, heads, dim) = batch.num_tokens, batch.max_query_len, q.shape
     seqs, kv_heads = len(spans.ends), pool.group.kv_heads
     group = heads // kv_heads
     sequence, offset, real = locate(spans.starts, tokens)
-    index: Array | None
-    if max_query_len == 1 and heads % SWIZZLE_ROWS == 0 and SWIZZLE_ROWS % group == 0:
-        # No gather: a block reads the token's 8 heads that include its own, and wastes the rest.
-        tiles, per_token = q.reshape(-1, SWIZZLE_ROWS, dim), SWIZZLE_ROWS
-        if finishes := plan.splits == 1:
-            spans = spans.by_token(tokens)
-        index = spans.starts[:-1, None].clip(max=tokens - 1) * heads + jnp.arange(0, heads, group)
-        index //= SWIZZLE_ROWS
+    own = jnp.minimum(spans.starts[:-1, None] + jnp.arange(max_query_len), tokens - 1)
+    # A block that reads whole tiles of 8 heads needs no gather, but wastes any that aren't its own.
+    whole = group == SWIZZLE_ROWS or (max_query_len == 1 and SWIZZLE_ROWS % group == 0)
+    if whole and heads % SWIZZLE_ROWS == 0:
+        q, per_token = q.reshape(-1, SWIZZLE_ROWS, dim), SWIZZLE_ROWS
+        if finishes := plan.splits == max_query_len == 1:
+            spans, own = spans.by_token(tokens), jnp.arange(tokens)[:, None]
+        tiles = (own[:, None] * heads + jnp.arange(0, heads, group)[:, None]) // SWIZZLE_ROWS
         if finishes:
-            whole = Finish(sinks, group)
-            return _attend(tiles, index, pool, layer, spans, per_token, plan, whole)[0].reshape(
-                q.shape
-            )
+            out, _ = _attend(q, tiles, pool, layer, spans, per_token, plan, Finish(sinks, group))
+            return out.reshape(tokens, heads, dim)
     else:
-        own = jnp.minimum(spans.starts[:-1, None] + jnp.arange(max_query_len), tokens - 1)
-        tiles = q[own].reshape(seqs, max_query_len, kv_heads, group, dim).swapaxes(1, 2)
-        tiles, per_token = tiles.reshape(seqs * kv_heads, -1, dim), group
-        tiles = jnp.pad(tiles, ((0, 0), (0, -tiles.shape[1] % SWIZZLE_ROWS), (0, 0)))
-        index = None
+        q = q[own].reshape(seqs, max_query_len, kv_heads, group, dim).swapaxes(1, 2)
+        q, per_token, tiles = q.reshape(seqs * kv_heads, -1, dim), group, None
+        q = jnp.pad(q, ((0, 0), (0, -q.shape[1] % SWIZZLE_ROWS), (0, 0)))
     columns = jnp.where(real, offset, 0)[:, None] * per_token + jnp.arange(heads) % per_token
-    splits = _attend(tiles, index, pool, layer, spans, per_token, plan)
+    splits = _attend(q, tiles, pool, layer, spans, per_token, plan)
     return merge(*splits, jnp.where(real, sequence, -1), columns, sinks)
 
 
 def _attend(
-    q: Float[Array, "tiles pairs dim"],
-    tiles: Int[Array, "seqs kv_heads"] | None,  # of each block's queries; None if they are in order
+    q: Float[Array, "tiles _pairs dim"],
+    tiles: Int[Array, "seqs kv_heads count"] | None,  # each block's; None for one each, in order
     pool: Pool,
     layer: Int[Array, ""],
     spans: Spans,
@@ -88,7 +94,9 @@ def _attend(
     Float[Array, "seqs kv_heads splits _pairs dim"], Float[Array, "seqs kv_heads splits pairs"]
 ]:
     """Each split's means and log-weights or, to `finish`, only the KV head's own results."""
-    seqs, kv_heads, (_, pairs, dim) = len(spans.ends), pool.group.kv_heads, q.shape
+    seqs, kv_heads, (_, rows, dim) = len(spans.ends), pool.group.kv_heads, q.shape
+    count = 1 if tiles is None else tiles.shape[2]
+    pairs = count * rows
     window, shape = pool.group.window, (BLOCK, pairs)
     sinks, group = finish or (None, pairs)
 
@@ -129,8 +137,9 @@ def _attend(
         def _compute() -> None:
             if plan.buffers.loaders > 1:
                 plgpu.set_max_registers(256, action="increase")
-            tile = i * kv_heads + head if tiles is None else tiles_ref[i, head]
-            plgpu.copy_gmem_to_smem(q_ref.at[tile], q_smem, q_landed)
+            for n in range(count):
+                tile = i * kv_heads + head if tiles is None else tiles_ref[i, head, n]
+                plgpu.copy_gmem_to_smem(q_ref.at[tile], q_smem.at[pl.ds(n * rows, rows)], q_landed)
             scale = spans.scales[i] * math.log2(math.e)
 
             def add_block(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -149,10 +158,10 @@ def _attend(
                 scores = jnp.where(visible, scores, -jnp.inf)
                 peak = jnp.maximum(old_peak, scores.max(axis=0))
                 decay = jnp.exp2(old_peak - peak)
-                weights = jnp.exp2(scores - lax.broadcast_in_dim(peak, shape, [1]))
+                weights = jnp.exp2(scores - down(peak, BLOCK))
                 # A sum over keys crosses warps, so it is left for the end.
-                totals = totals * lax.broadcast_in_dim(decay, shape, [1]) + weights
-                out *= lax.broadcast_in_dim(decay, out.shape, [1])
+                totals = totals * down(decay, BLOCK) + weights
+                out *= down(decay, dim)
                 store_transposed(weights_smem, weights)
 
                 v = ring.acquire(2 * step + 1)
@@ -181,7 +190,7 @@ def _attend(
             if sinks_ref is not None:
                 total += jnp.exp2(sinks * math.log2(math.e) - peak)
             total = jnp.where(total == 0, 1.0, total)  # no keys: `peak` alone makes the weight 0
-            out *= lax.broadcast_in_dim(1 / total, out.shape, [1])
+            out *= down(1 / total, dim)
             if finish:
                 column = iota(out.shape, 1) - rem(head * group, pairs)
                 for own in range(group):
@@ -205,7 +214,7 @@ def _attend(
         ),
         scratch_types={
             "q_smem": plgpu.SMEM((pairs, dim), q.dtype, transforms=SWIZZLED),
-            "q_landed": plgpu.Barrier(),
+            "q_landed": plgpu.Barrier(num_arrivals=count),
             "weights_smem": plgpu.SMEM((pairs, BLOCK), q.dtype, transforms=SWIZZLED),
             "stage": plgpu.SMEM((group, dim), q.dtype)
             if finish

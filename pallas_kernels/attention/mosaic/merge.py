@@ -1,9 +1,11 @@
-"""Merges the decode kernel's splits: each is a mean of values, with the log of its weight."""
+"""Merges the decode kernel's splits: each is a mean of values, with the log of its weight.
+
+A few splits are added one by one. Many would take microseconds that way, and are a product.
+"""
 
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,78 +15,144 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import hopper
-from pallas_kernels.hopper import LANES, Ref, div, load_vector
+from pallas_kernels.hopper import LANES, SWIZZLE_ROWS, SWIZZLED, Ref, div, load_vector
 
-TILE = 64  # splits. A multiple of this merges fastest
+TILE = 64  # the product takes a multiple of this many splits
+_CHANNELS = 64  # of one product
 
-type Sums = tuple[Array, Array, Array]  # of the weighted means and of the weights, and their scale
+type Means = Float[Array, "seqs kv_heads splits columns dim"]
+type Merged = Float[Array, "tokens heads dim"]
 
 
 def merge(
-    means: Float[Array, "seqs kv_heads splits columns dim"],
+    means: Means,
     log_weights: Float[Array, "seqs kv_heads splits columns"],
     sequences: Int[Array, " tokens"],  # -1 for padding
     columns: Int[Array, "tokens heads"],
     sinks: Float[Array, " heads"] | None,
-) -> Float[Array, "tokens heads dim"]:
+) -> Merged:
+    _, _, splits, _, dim = means.shape
+    how = _as_a_product if splits % TILE == 0 else _in_xla if dim % LANES else _one_by_one
+    return how(means, log_weights, sequences, columns, sinks)
+
+
+def _one_by_one(
+    means: Means, log_weights: Array, sequences: Array, columns: Array, sinks: Array | None
+) -> Merged:
     (tokens, heads), (_, kv_heads, splits, _, dim) = columns.shape, means.shape
-    group = heads // kv_heads
-    if dim % LANES:  # too few channels to spread over a warpgroup
-        ours = (sequences[:, None], jnp.arange(heads) // group, slice(None), columns)
-        # Split by split, so that XLA makes one kernel of it.
-        logs, vectors = (jnp.unstack(x[ours], axis=2) for x in (log_weights[..., None], means))
-        weighted, total, peak = _sums(logs, vectors)
-        if sinks is not None:
-            total += jnp.exp2(sinks[:, None] * math.log2(math.e) - peak)
-        out = (weighted / total).astype(means.dtype)
-        return jnp.where(sequences[:, None, None] >= 0, out, 0)
 
     def merge_splits(
-        means: Ref, log_weights: Ref, sequences: Ref, columns: Ref, sinks: Ref, out: Ref, stage: Ref
+        means: Ref, log_weights: Ref, sequences: Ref, columns: Ref, sinks: Ref, out: Ref
     ) -> None:
-        token, head, part = map(lax.axis_index, ("token", "head", "part"))
+        token, head = map(lax.axis_index, ("token", "head"))
         sequence, column = sequences[token], columns[token, head]
-        ours, channels = (jnp.maximum(sequence, 0), div(head, group)), pl.ds(part * width, width)
-        weighted, total, peak = add_up(means.at[ours], log_weights.at[ours], column, channels)
-        if sinks is not None:
-            total += jnp.exp2(sinks[head] * math.log2(math.e) - peak)
-        mean = weighted / total
-        real = jnp.full(width, sequence) >= 0
-        mean = jnp.where(real, mean, 0).astype(out.dtype)
-        if stage is None:
-            out[token, head, channels] = mean
-        else:
-            hopper.store_vector(out.at[token, head, channels], mean, stage)
+        ours = jnp.maximum(sequence, 0), div(head, heads // kv_heads)
+        mean = _mean(
+            [log_weights[*ours, split, column] for split in range(splits)],
+            [load_vector(means.at[*ours, split, column]) for split in range(splits)],
+            None if sinks is None else sinks[head],
+        )
+        out[token, head] = jnp.where(jnp.full(dim, sequence) >= 0, mean, 0).astype(out.dtype)
 
-    add_up, width = (_one_by_one, dim) if splits % TILE else (_as_a_tile, 32)
     return hopper.kernel(
         merge_splits,
-        grid={"token": tokens, "head": heads, "part": dim // width},
+        grid={"token": tokens, "head": heads},
         infer_layouts=False,
-        scratch_types=[None if splits % TILE else plgpu.SMEM((width,), means.dtype)],
         out_type=jax.ShapeDtypeStruct((tokens, heads, dim), means.dtype),
     )(means, log_weights, sequences, columns, sinks)
 
 
-def _one_by_one(means: Ref, log_weights: Ref, column: Array, channels: Any) -> Sums:
-    splits = range(means.shape[0])
-    logs = [log_weights[split, column] for split in splits]
-    vectors = [load_vector(means.at[split, column, channels]) for split in splits]
-    return _sums(logs, vectors)
+def _in_xla(
+    means: Means, log_weights: Array, sequences: Array, columns: Array, sinks: Array | None
+) -> Merged:
+    """One by one, where there are too few channels to spread over a warpgroup."""
+    heads, kv_heads = columns.shape[1], means.shape[1]
+    ours = sequences[:, None], jnp.arange(heads) // (heads // kv_heads), slice(None), columns
+    logs, vectors = (jnp.unstack(x[ours], axis=2) for x in (log_weights[..., None], means))
+    mean = _mean(logs, vectors, None if sinks is None else sinks[:, None])
+    return jnp.where(sequences[:, None, None] >= 0, mean, 0).astype(means.dtype)
 
 
-def _sums(logs: Sequence[Array], vectors: Sequence[Array]) -> Sums:
+def _as_a_product(
+    means: Means, log_weights: Array, sequences: Array, columns: Array, sinks: Array | None
+) -> Merged:
+    """The channels are wgmma's rows. It takes at least 8 columns, which are all the same."""
+    (tokens, heads), (_, kv_heads, splits, _, dim) = columns.shape, means.shape
+    per_row = plgpu.Layout.WGMMA.reduce(1)
+
+    def merge_splits(
+        means: Ref,
+        log_weights: Ref,
+        sequences: Ref,
+        columns: Ref,
+        sinks: Ref,
+        out: Ref,
+        *,
+        means_smem: Ref,
+        landed: Ref,
+        weights_smem: Ref,
+        out_smem: Ref,
+    ) -> None:
+        token, head, part = map(lax.axis_index, ("token", "head", "part"))
+        sequence, column = sequences[token], columns[token, head]
+        target = out.at[token, head, pl.ds(part * _CHANNELS, _CHANNELS)]
+
+        @pl.when(sequence < 0)
+        def _() -> None:
+            zeros = plgpu.layout_cast(jnp.zeros(_CHANNELS, out.dtype), per_row)
+            hopper.store_vector(target, zeros, out_smem)
+
+        @pl.when(sequence >= 0)
+        def _() -> None:
+            ours = pl.ds((sequence * kv_heads + div(head, heads // kv_heads)) * splits, splits)
+            channels = pl.ds(column * dim + part * _CHANNELS, _CHANNELS)
+            plgpu.copy_gmem_to_smem(means.at[ours, channels], means_smem, landed)
+            logs = plgpu.load(log_weights.at[ours, column], layout=per_row, optimized=False)
+            logs = hopper.across(logs, SWIZZLE_ROWS)
+            peak = logs.max(axis=0)
+            weights = jnp.exp2(logs - hopper.down(peak, splits)).astype(out.dtype)
+            hopper.store_transposed(weights_smem, weights)
+            total = weights.astype(jnp.float32).sum(axis=0)
+            if sinks is not None:
+                total += _sink_weight(sinks[head], peak)
+
+            def product(acc: Ref) -> Array:
+                operands = means_smem, weights_smem
+                plgpu.wgmma(acc, *(ref.transpose((1, 0)) for ref in operands))
+                return acc[...]
+
+            plgpu.barrier_wait(landed)
+            weighted = pl.run_scoped(product, plgpu.ACC((_CHANNELS, SWIZZLE_ROWS), jnp.float32))
+            mean = weighted / hopper.down(total, _CHANNELS)
+            hopper.store_vector(target, mean.max(axis=1), out_smem)
+
+    return hopper.kernel(
+        merge_splits,
+        grid={"token": tokens, "head": heads, "part": dim // _CHANNELS},
+        infer_layouts=False,
+        out_type=jax.ShapeDtypeStruct((tokens, heads, dim), means.dtype),
+        scratch_types={
+            "means_smem": plgpu.SMEM((splits, _CHANNELS), means.dtype, transforms=SWIZZLED),
+            "landed": plgpu.Barrier(),
+            "weights_smem": plgpu.SMEM((SWIZZLE_ROWS, splits), means.dtype, transforms=SWIZZLED),
+            "out_smem": plgpu.SMEM((_CHANNELS,), means.dtype),
+        },
+    )(
+        means.reshape(-1, means.shape[3] * dim),
+        lax.collapse(log_weights, 0, 3),
+        sequences,
+        columns,
+        sinks,
+    )
+
+
+def _mean(logs: Sequence[Array], vectors: Sequence[Array], sink: Array | None) -> Array:
     peak = reduce(jnp.maximum, logs)
     weights = [jnp.exp2(log - peak) for log in logs]
-    return reduce(jnp.add, map(jnp.multiply, weights, vectors)), reduce(jnp.add, weights), peak
+    total = reduce(jnp.add, weights)
+    total += 0 if sink is None else _sink_weight(sink, peak)
+    return reduce(jnp.add, map(jnp.multiply, weights, vectors)) / total
 
 
-def _as_a_tile(means: Ref, log_weights: Ref, column: Array, channels: Any) -> Sums:
-    """Many splits are spread over the lanes, which would each take microseconds over them all."""
-    layout = plgpu.Layout.WGMMA
-    tile = plgpu.load(means.at[:, column, channels], layout=layout, optimized=False)
-    logs = plgpu.load(log_weights.at[:, column], layout=layout.reduce(1), optimized=False)
-    logs = lax.broadcast_in_dim(logs, tile.shape, [0])
-    peak = logs.max(axis=0)
-    weights = jnp.exp2(logs - lax.broadcast_in_dim(peak, tile.shape, [1]))
-    return (weights * tile.astype(jnp.float32)).sum(axis=0), weights.sum(axis=0), peak
+def _sink_weight(sink: Array, peak: Array) -> Array:
+    return jnp.exp2(sink * math.log2(math.e) - peak)

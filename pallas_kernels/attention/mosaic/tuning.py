@@ -59,6 +59,5 @@ def for_decode(pool: Pool, batch: Batch, rows: int) -> DecodePlan:
         keys = min(keys, group.window + batch.max_query_len - 1)
     most_blocks = -(-(keys - 1) // BLOCK) + 1
     splits = max(min(SMS // (batch.num_seqs * group.kv_heads), most_blocks), 1)
-    if most_blocks <= _UNSPLIT_BLOCKS:
-        splits = 1
-    return DecodePlan(buffers, splits // merge.TILE * merge.TILE or splits)
+    splits = 1 if most_blocks <= _UNSPLIT_BLOCKS else splits // merge.TILE * merge.TILE or splits
+    return DecodePlan(buffers, splits)
