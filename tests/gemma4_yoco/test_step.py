@@ -174,7 +174,6 @@ def test_published_shapes_lower_for_cuda_on_the_mosaic_kernels(name, layout, opt
     lowered = program.trace(model, cache, *plans).lower(lowering_platforms=("cuda",))
     text = lowered.as_text()
     assert "@mosaic_gpu" in text
-    # The portable backend would attend in a loop. Only a recurrent prefill has one, over chunks.
-    assert ("stablehlo.while" in text) == name.startswith("Qwen")
+    assert "stablehlo.while" not in text  # the portable backend would attend in a loop
     for hidden, (_, rows) in zip(lowered.out_info[0], plans, strict=True):
         assert hidden.shape == (rows.size, abstract.config.hidden_size)
