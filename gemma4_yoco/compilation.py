@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.experimental.compilation_cache import compilation_cache
+from jax.extend.core import find_top_trace
 
 logger = logging.getLogger("gemma4_yoco")
+
+with jax.core.eval_context():
+    _EAGER = find_top_trace(())
 
 
 @cache
@@ -49,8 +52,8 @@ def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
 
     @wraps(function)
     def call(*args: Any, **static: Any) -> Any:
-        probes = jax.tree.leaves((args, jnp.negative(0)))  # under jit, constants are traced too
-        return jitted(not any(isinstance(x, jax.core.Tracer) for x in probes))(*args, **static)
+        # The arguments would not tell: inside a caller's jit they may all be constants.
+        return jitted(find_top_trace(()) is _EAGER)(*args, **static)
 
     return call
 
