@@ -21,7 +21,7 @@ from gemma4_yoco.engine import memory, sequence
 from gemma4_yoco.engine.loop import Engine, Task
 from gemma4_yoco.engine.prefix_file import Identity, read_prefix, write_prefix
 from gemma4_yoco.engine.prefixes import export_prefix, import_prefix
-from gemma4_yoco.engine.requests import Generating, Request
+from gemma4_yoco.engine.requests import Generating, Request, Token
 from gemma4_yoco.engine.runner import Runner
 from gemma4_yoco.engine.tasks import Capturing, Predicting, Scoring
 from gemma4_yoco.errors import PromptError, SettingError
@@ -150,12 +150,22 @@ class LLM:
             raise SettingError("on_text must be a function of a prompt's index and a delta")
         if on_text or any(p.stop for p in params):
             self._need_tokenizer("stop strings and streamed text")
-        task, collectors, sequences = self._generating(echo=False), [], []
-        for i, (prompt, p) in enumerate(zip(ids, params, strict=True)):
-            own = on_text and partial(on_text, i)
-            collectors.append(Collector(prompt.tolist(), p, self._tokenizer, own))
-            sequences.append(task.sequence(Request(prompt, p, collectors[i]), prompt, p))
-        self._engine.run(sequences, task)
+        task, collectors = self._generating(echo=False), list[Collector]()
+
+        def make_collectors() -> None:
+            """Each reads its whole prompt in Python, which the device need not wait for."""
+            for i, (prompt, p) in enumerate(zip(ids, params, strict=True)):
+                own = on_text and partial(on_text, i)
+                collectors.append(Collector(prompt.tolist(), p, self._tokenizer, own))
+
+        def collect(index: int, token: Token) -> bool:
+            return collectors[index](token)
+
+        sequences = [
+            task.sequence(Request(prompt, p, partial(collect, i)), prompt, p)
+            for i, (prompt, p) in enumerate(zip(ids, params, strict=True))
+        ]
+        self._engine.run(sequences, task, meanwhile=make_collectors)
         completions = [collector.completion for collector in collectors]
         for completion, ran in zip(completions, sequences, strict=True):
             completion.cached_tokens = ran.cached or 0
@@ -266,12 +276,7 @@ class LLM:
 
     def _encode(self, prompts: Any, room: int = 0) -> list[Int[np.ndarray, " n"]]:
         """One prompt or many, as checked token ids that leave `room` for more."""
-        if isinstance(prompts, jax.Array):
-            prompts = np.asarray(prompts)
-        alone = isinstance(prompts, str | bytes | Mapping) or not np.iterable(prompts)
-        each = [prompts] if alone else list(prompts)
-        if each and not alone and not any(map(np.iterable, each)):
-            each = [each]
+        each = _each_prompt(prompts)
         return [
             self._encode_one(prompt, f"prompt {i}" if len(each) > 1 else "the prompt", room)
             for i, prompt in enumerate(each)
@@ -292,6 +297,19 @@ class LLM:
 def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer | None:
     needs_bos = checkpoint.config.family == "gemma4"
     return load_tokenizer(checkpoint.folder, checkpoint.generation.bos_id, needs_bos=needs_bos)
+
+
+def _each_prompt(prompts: Any) -> list[Any]:
+    """Tells one prompt from many, without a Python call for each token."""
+    if isinstance(prompts, jax.Array):
+        prompts = np.asarray(prompts)
+    if isinstance(prompts, str | bytes | Mapping) or not np.iterable(prompts):
+        return [prompts]
+    if isinstance(prompts, np.ndarray) and prompts.ndim == 1 and prompts.dtype.kind in "iu":
+        return [prompts] if prompts.size else []
+    each = list(prompts)
+    # If later items are no tokens, this one prompt is refused.
+    return [each] if each and not np.iterable(each[0]) else each
 
 
 def _path(path: Any) -> Path:

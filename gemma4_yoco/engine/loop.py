@@ -58,10 +58,12 @@ class Engine:
         task: Task,
         poll: Callable[[], None] = lambda: None,
         max_rows: int = sys.maxsize,
+        meanwhile: Callable[[], None] | None = None,
     ) -> None:
         """Runs until no sequence is left. Between steps, `poll` may add some, and `end` some.
 
-        A step gives at most `max_rows` rows of prompts.
+        A step gives at most `max_rows` rows of prompts. `meanwhile` is called once, when the device
+        has its first step to run and before any result is received.
         """
         with self.turn():
             self.scheduler.waiting.extend(sequences)
@@ -79,6 +81,9 @@ class Engine:
                 # Its logits are freed now, so that the next step's temporaries get the same address
                 # as this one's. At another, XLA would update every node of the step's CUDA graph.
                 del head
+                if meanwhile:
+                    meanwhile()
+                    meanwhile = None
 
     def end(self, sequence: Sequence) -> None:
         """It may be in a step already. That row is dropped."""
