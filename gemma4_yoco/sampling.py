@@ -62,8 +62,17 @@ def sample(
     logits: Float32[Array, "seqs vocab"], sampling: Sampling, positions: Int32[Array, " seqs"]
 ) -> Int32[Array, " seqs"]:
     """A token for each row, which depends on that row's logits, settings and position alone."""
+    # Outside the branch, so that no device can skip a collective that another waits in.
     sampling = replace(sampling, seed=sharding.agreed(sampling.seed))
-    return jax.vmap(_sample_row)(logits, sampling, positions)
+    return lax.cond(
+        sampling.temperature.any(),
+        lambda: jax.vmap(_sample_row)(logits, sampling, positions),
+        lambda: greedy(logits),
+    )
+
+
+def greedy(logits: Float32[Array, "seqs vocab"]) -> Int32[Array, " seqs"]:
+    return lax.argmax(logits, 1, jnp.int32)
 
 
 def top_logprobs(
@@ -83,14 +92,14 @@ def top_logprobs(
 def _sample_row(
     logits: Float32[Array, " vocab"], row: Sampling, position: Int32[Array, ""]
 ) -> Int32[Array, ""]:
-    greedy = row.temperature < jnp.finfo(jnp.float32).tiny
+    cold = row.temperature < jnp.finfo(jnp.float32).tiny
     # With the maximum at 0, a tiny temperature can overflow only to -inf, which is harmless.
-    scaled = (logits - logits.max()) / jnp.where(greedy, 1, row.temperature)
+    scaled = (logits - logits.max()) / jnp.where(cold, 1, row.temperature)
     key = jax.random.fold_in(jax.random.wrap_key_data(row.seed, impl="threefry2x32"), position)
     # The default noise ends near 16, which would never draw a token rarer than about 1e-8.
     noise = jax.random.gumbel(key, logits.shape, jnp.float32, mode="high")
     perturbed = jnp.where(_kept(logits, jnp.exp(scaled), row), scaled + noise, -jnp.inf)
-    return lax.argmax(jnp.where(greedy, logits, perturbed), 0, jnp.int32)
+    return lax.argmax(jnp.where(cold, logits, perturbed), 0, jnp.int32)
 
 
 def _kept(
@@ -121,12 +130,15 @@ def _threshold(
 ) -> UInt32[Array, ""]:
     """The highest rank with at least `target` weight at or above it, or 0, digit by digit."""
     digits = jnp.arange(1, 2**_BITS_PER_PASS, dtype=jnp.uint32)
-    found = jnp.uint32(0)
-    for shift in reversed(range(0, 32, _BITS_PER_PASS)):
+
+    def add_digit(found: Array, shift: Array) -> tuple[Array, None]:
         tried = found | (digits << shift)
         above = _sums(tuple(jnp.where(ranks >= rank, weights, 0) for rank in tried))
-        found = jnp.where(above >= target, tried, found).max()
-    return found
+        return jnp.where(above >= target, tried, found).max(), None
+
+    shifts: Any = np.arange(0, 32, _BITS_PER_PASS, dtype=np.uint32)[::-1]
+    # A loop costs a GPU time in every pass. A CPU would take seconds to compile them unrolled.
+    return lax.scan(add_digit, jnp.uint32(0), shifts, unroll=jax.default_backend() != "cpu")[0]
 
 
 def _sums(terms: tuple[Num[Array, " vocab"], ...]) -> Num[Array, " terms"]:

@@ -48,12 +48,12 @@ def speculate(
     tables: dict[str, Int[Array, "seqs _width"]],
     past: Past,
     room: Int[Array, " seqs"],
-    sampling: Sampling | None,
+    sampling: Sampling,
     *,
     k: int,
     backend: Backend,
 ) -> tuple[Verdict, Cache]:
-    """Feeds each sequence `room` tokens at most. No assistant means n-grams, no sampling greedy."""
+    """Feeds each sequence `room` tokens at most. No assistant means n-grams."""
     seqs, counts = len(room), jnp.clip(room, 0, k + 1)
     if assistant is None:
         drafts = jax.vmap(look_up, (0, 0, None))(past.tokens, past.lengths, k)
@@ -67,13 +67,12 @@ def speculate(
     states, cache = step.self_decoder(model, cache, batch, backend=backend)
     states = step.cross_decoder(model, states, cache, batch, backend=backend)
     hidden = step.last(states)[batch.query_starts[:-1, None] + jnp.arange(k + 1)]
-    logits = model.decoder.vocabulary.logits(hidden.reshape(fed.size, -1)).reshape(*fed.shape, -1)
+    logits = model.decoder.vocabulary.logits(hidden.reshape(fed.size, -1))
 
-    if sampling is None:
-        tokens = logits.argmax(axis=-1)
-    else:
-        positions = past.lengths[:, None] + 1 + jnp.arange(k + 1)
-        tokens = jax.vmap(sample, (1, None, 1), 1)(logits, sampling, positions)
+    positions = past.lengths[:, None] + 1 + jnp.arange(k + 1)
+    by_row = jax.tree.map(lambda x: jnp.repeat(x, k + 1, axis=0), sampling)
+    tokens = sample(logits, by_row, positions.ravel()).reshape(fed.shape)
+    logits = logits.reshape(*fed.shape, -1)
     accepted = jnp.minimum(agreed(drafts, tokens), jnp.maximum(counts - 1, 0))
     return Verdict(tokens, accepted, logits, hidden[jnp.arange(seqs), accepted]), cache
 

@@ -89,15 +89,19 @@ class Batch:
         if not (count := min(self.decoding, self.num_seqs - 1)):
             return None, self
 
-        def part(tokens: Array, first: int, stop: int, max_query_len: int) -> Batch:
-            tables = {name: table[first:stop] for name, table in self.page_tables.items()}
-            starts, lens = self.query_starts[first : stop + 1], self.context_lens[first:stop]
-            return Batch(tokens, starts, lens, tables, max_query_len)
-
         return (
-            part(self.tokens[:count], 0, count, 1),
-            part(self.tokens, count, self.num_seqs, self.max_query_len),
+            self.first(count),
+            self._part(self.tokens, count, self.num_seqs, self.max_query_len),
         )
+
+    def first(self, count: int) -> "Batch":
+        """So many sequences, from the first. Each must own one token at most."""
+        return self._part(self.tokens[:count], 0, count, 1)
+
+    def _part(self, tokens: Array, first: int, stop: int, max_query_len: int) -> "Batch":
+        tables = {name: table[first:stop] for name, table in self.page_tables.items()}
+        starts, lens = self.query_starts[first : stop + 1], self.context_lens[first:stop]
+        return Batch(tokens, starts, lens, tables, max_query_len)
 
     def overlay(self, ours: Array, others: Array) -> Array:
         """Undoes `split`: puts this first batch's results over the second one's."""

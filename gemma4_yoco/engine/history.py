@@ -1,4 +1,4 @@
-"""What the device remembers of each running sequence, and the small programs that use it.
+"""What the device remembers of each running sequence, and the programs that use it.
 
 A step's tokens go from here into the next step, so the host need not see them first.
 """
@@ -16,11 +16,11 @@ from gemma4_yoco.engine.parcel import Parcel
 from gemma4_yoco.layers.vocabulary import Vocabulary
 from gemma4_yoco.model import Model
 from gemma4_yoco.models.decoder import Hidden
-from gemma4_yoco.sampling import Sampling, sample, top_logprobs
+from gemma4_yoco.sampling import Sampling, greedy, sample, top_logprobs
 from gemma4_yoco.sampling_params import MAX_LOGPROBS
 from gemma4_yoco.speculation import Past, speculate
 from gemma4_yoco.steering import Steering, steer
-from kv_layout import Batch, Cache
+from kv_layout import Batch, Cache, Rows
 from pallas_kernels import Backend
 
 type History = Past  # a row for each slot, and a last one for padding
@@ -43,30 +43,52 @@ class Burst(NamedTuple):
     steps: Int[Array, ""]
     sampling: Sampling
 
-    def draw(self, logits: Logits, positions: Ints) -> Ints:
-        return lax.cond(
-            self.sampling.temperature.any(),
-            lambda: sample(logits, self.sampling, positions),
-            lambda: logits.argmax(axis=-1),
-        )
+
+class Lasts(NamedTuple):
+    """Each output's last row at the cut, padded to as many outputs as any step can have."""
+
+    hidden: Hidden
+    batch: Batch
+    slots: Ints
 
 
 def remember(history: History, slot: Int[Array, ""], tokens: Int[Array, " width"]) -> History:
     return history._replace(tokens=history.tokens.at[slot].set(tokens))
 
 
-def feed(history: History, inputs: Parcel[tuple[Batch, Ints]]) -> Batch:
-    """A step's batch, from the host's and its decoding sequences' slots."""
-    return _filled(history, *inputs.open())
+def self_decoder(
+    model: Model,
+    cache: Cache,
+    history: History,
+    inputs: Parcel[tuple[Batch, Ints, Rows, Ints]],
+    *,
+    backend: Backend,
+    capture: tuple[int, ...],
+) -> tuple[step.States, Batch, Lasts, Cache]:
+    """From the host's batch and its decoding slots, and the outputs' last rows and slots."""
+    batch, decoding, rows, slots = inputs.open()
+    batch = _filled(history, batch, decoding)
+    states, cache = step.self_decoder(model, cache, batch, backend=backend, capture=capture)
+    gathered, lasts = step.gather(states, batch, rows)
+    return states, batch, Lasts(step.last(gathered), lasts, slots), cache
+
+
+def finished(
+    model: Model, cache: Cache, history: History, lasts: Lasts, *, rows: int, backend: Backend
+) -> tuple[Hidden, Logits, Choice, History]:
+    """The cross-decoder and the head, on the first so many rows."""
+    batch, states = lasts.batch.first(rows), {-1: lasts.hidden[:rows]}
+    hidden = step.last(step.cross_decoder(model, states, cache, batch, backend=backend))
+    vocabulary = model.decoder.vocabulary
+    return hidden, *_chosen(vocabulary, history, hidden, lasts.slots[:rows], batch.context_lens)
 
 
 def likeliest(
-    vocabulary: Vocabulary, history: History, hidden: Hidden, slots: Ints, positions: Ints
+    vocabulary: Vocabulary, history: History, hidden: Hidden, batch: Batch, lasts: Lasts
 ) -> tuple[Logits, Choice, History]:
-    logits = vocabulary.logits(hidden)
-    tokens = logits.argmax(axis=-1)
-    history = _record(history, slots, positions, tokens[:, None], 0, hidden)
-    return logits, Choice(tokens, step.logprobs_of(logits, tokens)), history
+    """The head alone, on the last row of each of the batch's sequences."""
+    hidden, slots = hidden[batch.query_starts[1:] - 1], lasts.slots[: batch.num_seqs]
+    return _chosen(vocabulary, history, hidden, slots, batch.context_lens)
 
 
 def decoded(
@@ -88,10 +110,8 @@ def decoded(
         own = _filled(history, batch, slots)
         states, cache = step.self_decoder(model, cache, own, backend=backend)
         hidden = step.last(step.cross_decoder(model, states, cache, own, backend=backend))
-        logits, positions = model.decoder.vocabulary.logits(hidden), own.context_lens
-        tokens = logits.argmax(axis=-1) if burst is None else burst.draw(logits, positions)
-        history = _record(history, slots, positions, tokens[:, None], 0, hidden)
-        return logits, Choice(tokens, step.logprobs_of(logits, tokens)), history, cache
+        vocabulary, sampling = model.decoder.vocabulary, burst and burst.sampling
+        return *_chosen(vocabulary, history, hidden, slots, own.context_lens, sampling), cache
 
     def add_step(i: Array, carry: tuple[Logits, Choice, History, Cache]) -> Any:
         logits, choice, *state = advance(*carry[2:])
@@ -101,8 +121,8 @@ def decoded(
         logits, choice, history, cache = advance(history, cache)
         return logits, choice, None, history, cache
     size = longest, len(slots)
-    logits = jnp.zeros((len(slots), model.config.vocab_size))
-    choices = Choice(jnp.zeros(size, jnp.int32), jnp.zeros(size))
+    logits = jnp.zeros((len(slots), model.config.vocab_size), jnp.float32)
+    choices = Choice(jnp.zeros(size, jnp.int32), jnp.zeros(size, jnp.float32))
     logits, choices, history, cache = lax.fori_loop(
         0, burst.steps, add_step, (logits, choices, history, cache)
     )
@@ -116,7 +136,7 @@ def steered(history: History, logits: Logits, steering: Steering, slots: Ints) -
 def redrawn(
     history: History, logits: Logits, steered: Logits, draws: Parcel[tuple[Sampling, Ints]]
 ) -> tuple[Choice, History]:
-    """Takes the place of what `likeliest` has just recorded in these slots."""
+    """Takes the place of the token that has just been recorded in these slots."""
     sampling, slots = draws.open()
     positions = history.lengths[slots]
     tokens = sample(steered, sampling, positions)
@@ -141,16 +161,12 @@ def described(vocabulary: Vocabulary, hidden: Hidden, targets: Ints) -> Choice:
     return step.by_slices(of, hidden, targets)
 
 
-def picked(hidden: Hidden, index: Ints) -> Hidden:
-    return hidden[index]
-
-
 def speculated(
     model: Model,
     assistant: Model | None,
     cache: Cache,
     history: History,
-    inputs: Parcel[tuple[Batch, Ints, Sampling | None]],
+    inputs: Parcel[tuple[Batch, Ints, Sampling]],
     *,
     k: int,
     backend: Backend,
@@ -181,6 +197,21 @@ def _filled(history: History, batch: Batch, slots: Int[Array, " decoding"]) -> B
         tokens=batch.tokens.at[:count].set(tokens),
         context_lens=batch.context_lens.at[:count].set(lengths),
     )
+
+
+def _chosen(
+    vocabulary: Vocabulary,
+    history: History,
+    hidden: Hidden,
+    slots: Ints,
+    positions: Ints,
+    sampling: Sampling | None = None,
+) -> tuple[Logits, Choice, History]:
+    """Records each row's next token: the likeliest, without `sampling`."""
+    logits = vocabulary.logits(hidden)
+    tokens = greedy(logits) if sampling is None else sample(logits, sampling, positions)
+    history = _record(history, slots, positions, tokens[:, None], 0, hidden)
+    return logits, Choice(tokens, step.logprobs_of(logits, tokens)), history
 
 
 def _record(

@@ -36,6 +36,7 @@ class Limits:
     host_cache_bytes: int = 0
     draft_tokens: int = 0
     burst: int = 1  # the most decode steps in one program
+    whole_decode: bool = True  # decode is one program. Bursts need it
 
     @property
     def max_step(self) -> int:
@@ -66,9 +67,14 @@ def default_num_seqs() -> int:
     return 16 if jax.default_backend() == "cpu" else 128
 
 
+def launches_are_dear() -> bool:
+    """On a CPU they are not, and decode is better off sharing the prompts' cross-decoder."""
+    return jax.default_backend() != "cpu"
+
+
 def default_burst(config: ModelConfig, geometry: Geometry, devices: int) -> int:
     """Enough decode steps to keep a GPU busy for longer than the host takes to launch them."""
-    if jax.default_backend() == "cpu":
+    if not launches_are_dear():
         return 1
     step_bytes = work.decode_bytes(config, geometry, batch=1, context=1)
     return min(-(-_BURST_BYTES * devices // step_bytes), _LONGEST_BURST)
@@ -197,4 +203,7 @@ def fit(
     seqs = min(max_num_seqs, *dealt.values())  # each holds a page at least
     tokens = min(max_batch_tokens, length * seqs)
     burst = 1 if draft_tokens else min(burst, tokens)
-    return Limits(length, seqs, tokens, dealt, prefix_cache, host_cache_bytes, draft_tokens, burst)
+    whole = burst > 1 or launches_are_dear()
+    return Limits(
+        length, seqs, tokens, dealt, prefix_cache, host_cache_bytes, draft_tokens, burst, whole
+    )

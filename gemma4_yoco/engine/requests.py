@@ -11,10 +11,11 @@ from jaxtyping import Int
 from gemma4_yoco.checkpoint import GenerationDefaults
 from gemma4_yoco.engine.history import Choice
 from gemma4_yoco.engine.loop import Head
-from gemma4_yoco.engine.runner import Greedy, Outputs, Runner
+from gemma4_yoco.engine.runner import Greedy, Runner
 from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.engine.steps import Kind, Output, Step
 from gemma4_yoco.inputs import stop_ids
+from gemma4_yoco.models.decoder import Hidden
 from gemma4_yoco.sampling_params import SamplingParams
 from gemma4_yoco.steering import Steering
 
@@ -111,11 +112,10 @@ class Generating:
             if choices and step.burst > 1:
                 return lambda: _Values(choices)
             return lambda: _Values(choose(greedy))
-        if (rows := runner.forward(step)) is None:
+        if (rows := runner.likeliest(step)) is None:
             return None
-        return lambda: _Values(
-            choose(runner.likeliest(step, rows)), self._describe(runner, step, rows)
-        )
+        greedy, hidden = rows
+        return lambda: _Values(choose(greedy), self._describe(runner, step, hidden))
 
     def receive(self, output: Output, values: _Values) -> bool:
         ticket: _Ticket = output.sequence.owner
@@ -147,7 +147,7 @@ class Generating:
                     ticket.error = error
         return Steering(penalties[0], penalties[1], penalties[2], prompt_lens, allowed)
 
-    def _describe(self, runner: Runner, step: Step, rows: Outputs) -> Choice | None:
+    def _describe(self, runner: Runner, step: Step, hidden: Hidden) -> Choice | None:
         outputs = [o for o in step.outputs if o.start < o.sequence.prompt_len - 1]
         if not (outputs or (runner.rehearsing and self._echo)):
             return None
@@ -155,7 +155,7 @@ class Generating:
         for output in outputs:
             given = output.sequence.tokens[output.start + 1 : output.stop + 1]
             targets[output.place][: len(given)] = given
-        return runner.describe(rows.hidden, targets)
+        return runner.describe(hidden, targets)
 
     def _deliver(self, output: Output, ticket: _Ticket, values: _Values) -> bool:
         sequence, request, count = output.sequence, ticket.request, ticket.params.logprobs or 0

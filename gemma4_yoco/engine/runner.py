@@ -1,7 +1,8 @@
 """The device's side of a step. Nothing here waits for a result.
 
 For prompts, the self-decoder is compiled by token count and the cross-decoder by row count, apart.
-So their sizes add up rather than multiply. A decode step is one program.
+So their sizes add up rather than multiply. A launch costs the host up to 1 ms, so the self-decoder
+also gathers each output's last row, and the cross-decoder of those rows also runs the head.
 """
 
 import copy
@@ -15,8 +16,9 @@ from jaxtyping import Array, Float, Int
 
 from gemma4_yoco import sharding
 from gemma4_yoco import step as pure
+from gemma4_yoco.buckets import bucket
 from gemma4_yoco.engine import history
-from gemma4_yoco.engine.history import Burst, Choice, History, Logits
+from gemma4_yoco.engine.history import Burst, Choice, History, Lasts, Logits
 from gemma4_yoco.engine.memory import Limits
 from gemma4_yoco.engine.parcel import Parcel
 from gemma4_yoco.engine.programs import Programs
@@ -28,20 +30,9 @@ from gemma4_yoco.sampling import Sampling
 from gemma4_yoco.sampling_params import SamplingParams
 from gemma4_yoco.speculation import Past
 from gemma4_yoco.steering import Steering
-from kv_layout import Cache, Geometry
+from kv_layout import Batch, Cache, Geometry, Rows
 from kv_layout.offload import Transfer, make_transfers
 from pallas_kernels import Backend
-
-
-class Outputs(NamedTuple):
-    """A step's rows."""
-
-    states: pure.States
-    lengths: Int[Array, " wanted"]  # of each output's sequence, exactly
-
-    @property
-    def hidden(self) -> Hidden:
-        return pure.last(self.states)
 
 
 class Greedy(NamedTuple):
@@ -101,40 +92,32 @@ class Runner:
             history.remember, self._history, np.int32(slot), row, donate=("history",)
         )
 
-    def forward(self, step: Step, capture: tuple[int, ...] = ()) -> Outputs | None:
+    def forward(self, step: Step, capture: tuple[int, ...] = ()) -> pure.States | None:
         """A step with prompts: its rows' final hidden states, and those of layers in `capture`."""
-        run = self.programs
-        static: dict[str, Any] = {"backend": self.backend, "capture": capture}
-        batch = run(history.feed, self._history, Parcel.of((step.batch, step.slots)))
-        states, self.cache = run(
-            pure.self_decoder, self.model, self.cache, batch, donate=("cache",), **static
-        )
-        if not self.fast_prefill:
-            states = run(pure.cross_decoder, self.model, states, self.cache, batch, **static)
-        if step.rows is None:
-            return None
-        states, batch = run(pure.gather, states, batch, step.rows)
-        if self.fast_prefill:
-            states = run(pure.cross_decoder, self.model, states, self.cache, batch, **static)
-        return Outputs(states, batch.context_lens)
+        states, batch, _ = self._self_decoder(step, capture)
+        rows = self._cross_decoder(step, states, batch, capture)
+        return rows[0] if rows else None
 
-    def likeliest(self, step: Step, outputs: Outputs) -> Greedy:
-        """The token after each output's last row. It stays on the device for the next step."""
-        run, hidden, size = self.programs, outputs.hidden, outputs.lengths.shape[0]
-        if not step.shape.single:
-            lasts = padded([output.place.stop - 1 for output in step.outputs], size)
-            hidden = run(history.picked, hidden, lasts)
-        spare = self._limits.max_num_seqs
-        slots = padded([o.slot if o.chooses else spare for o in step.outputs], size, spare)
-        logits, choice, self._history = run(
+    def likeliest(self, step: Step) -> tuple[Greedy, Hidden] | None:
+        """A step with prompts: the token after each output's last row, and every row's state."""
+        states, batch, lasts = self._self_decoder(step)
+        if step.rows and step.shape.single and self.fast_prefill:
+            return self._finish(step, lasts)
+        if (rows := self._cross_decoder(step, states, batch)) is None:
+            return None
+        hidden, batch = pure.last(rows[0]), rows[1]
+        logits, choice, self._history = self.programs(
             history.likeliest,
-            *(self._vocabulary, self._history, hidden, slots, outputs.lengths),
+            *(self._vocabulary, self._history, hidden, batch, lasts),
             donate=("history",),
         )
-        return Greedy(logits, choice, slots)
+        return Greedy(logits, choice, self._slots(step, batch.num_seqs)), hidden
 
     def decode(self, step: Step, params: Sequence[SamplingParams]) -> tuple[Greedy, Choice | None]:
         """A step with no prompts, or a burst of them, which also gives its choices by step."""
+        if not self._limits.whole_decode:
+            _, _, lasts = self._self_decoder(step)
+            return self._finish(step, lasts)[0], None
         burst, longest = None, self._limits.burst
         if longest > 1:
             steps: Any = np.int32(step.burst)
@@ -164,16 +147,14 @@ class Runner:
         return self._with_alternatives(choice, logits, params)
 
     def speculate(self, step: Step, params: Sequence[SamplingParams]) -> Choice:
-        for drawn in (True, False) if self.rehearsing else (any(p.temperature for p in params),):
-            sampling = Sampling.of(params, len(step.slots)) if drawn else None
-            logits, choice, self._history, self.cache = self.programs(
-                history.speculated,
-                *(self.model, self._assistant, self.cache, self._history),
-                Parcel.of((step.batch, step.slots, sampling)),
-                donate=("cache", "history"),
-                k=self._limits.draft_tokens,
-                backend=self.backend,
-            )
+        logits, choice, self._history, self.cache = self.programs(
+            history.speculated,
+            *(self.model, self._assistant, self.cache, self._history),
+            Parcel.of((step.batch, step.slots, Sampling.of(params, len(step.slots)))),
+            donate=("cache", "history"),
+            k=self._limits.draft_tokens,
+            backend=self.backend,
+        )
         return self._with_alternatives(choice, logits, params)
 
     def describe(self, hidden: Hidden, targets: Int[np.ndarray, " rows"]) -> Choice:
@@ -186,6 +167,53 @@ class Runner:
         self, hidden: Hidden, candidates: Int[np.ndarray, " candidates"] | None
     ) -> Float[Array, "rows candidates"]:
         return self.programs(pure.predict, self._vocabulary, hidden, candidates)
+
+    def _self_decoder(
+        self, step: Step, capture: tuple[int, ...] = ()
+    ) -> tuple[pure.States, Batch, Lasts]:
+        most = bucket(self._limits.max_num_seqs)  # fixed, so that it adds no shapes
+        sequences = padded(step.rows.sequences if step.rows else (), most)
+        rows = Rows(sequences, padded([1] * len(step.outputs), most), most, 1)
+        states, batch, lasts, self.cache = self.programs(
+            history.self_decoder,
+            *(self.model, self.cache, self._history),
+            Parcel.of((step.batch, step.slots, rows, self._slots(step, most))),
+            donate=("cache",),
+            backend=self.backend,
+            capture=capture,
+        )
+        return states, batch, lasts
+
+    def _cross_decoder(
+        self, step: Step, states: pure.States, batch: Batch, capture: tuple[int, ...] = ()
+    ) -> tuple[pure.States, Batch] | None:
+        """The step's rows, if it has any, and the batch that has them as its queries."""
+        run = self.programs
+        static: dict[str, Any] = {"backend": self.backend, "capture": capture}
+        if not self.fast_prefill:
+            states = run(pure.cross_decoder, self.model, states, self.cache, batch, **static)
+        if step.rows is None:
+            return None
+        states, batch = run(pure.gather, states, batch, step.rows)
+        if self.fast_prefill:
+            states = run(pure.cross_decoder, self.model, states, self.cache, batch, **static)
+        return states, batch
+
+    def _finish(self, step: Step, lasts: Lasts) -> tuple[Greedy, Hidden]:
+        """The rest of a step that has one row for each output."""
+        hidden, logits, choice, self._history = self.programs(
+            history.finished,
+            *(self.model, self.cache, self._history, lasts),
+            donate=("history",),
+            rows=step.shape.rows,
+            backend=self.backend,
+        )
+        return Greedy(logits, choice, self._slots(step, step.shape.rows)), hidden
+
+    def _slots(self, step: Step, size: int) -> Int[np.ndarray, " size"]:
+        """Where each output's next token is recorded."""
+        spare = self._limits.max_num_seqs
+        return padded([o.slot if o.chooses else spare for o in step.outputs], size, spare)
 
     def _with_alternatives(
         self, choice: Choice, logits: Array, params: Sequence[SamplingParams]

@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 from gemma4_yoco.engine.loop import Head
 from gemma4_yoco.engine.runner import Runner
 from gemma4_yoco.engine.steps import Output, Step
+from gemma4_yoco.step import last
 
 
 class Scoring:
@@ -27,7 +28,7 @@ class Scoring:
         for output in step.outputs:
             prompt = self._prompts[output.sequence.owner]
             targets[output.place] = prompt[output.start + 1 : output.stop + 1]
-        return lambda: runner.score(rows.hidden, targets)
+        return lambda: runner.score(last(rows), targets)
 
     def receive(self, output: Output, values: Float[np.ndarray, " rows"]) -> bool:
         self.logprobs[output.sequence.owner] += values[output.place].tolist()
@@ -43,7 +44,7 @@ class Predicting:
     def launch(self, runner: Runner, step: Step) -> Head | None:
         if (rows := runner.forward(step)) is None:
             return None
-        return lambda: runner.predict(rows.hidden, self._candidates)
+        return lambda: runner.predict(last(rows), self._candidates)
 
     def receive(self, output: Output, values: Float[np.ndarray, "rows candidates"]) -> bool:
         self.chunks[output.sequence.owner].append(values[output.place])
@@ -61,7 +62,7 @@ class Capturing:
     def launch(self, runner: Runner, step: Step) -> Head | None:
         if (rows := runner.forward(step, self._capture)) is None:
             return None
-        return lambda: rows.states
+        return lambda: rows
 
     def receive(self, output: Output, values: dict[int, Any]) -> bool:
         states = np.stack([values[layer][output.place] for layer in self._layers])

@@ -119,13 +119,16 @@ def test_padding_rows_are_greedy_and_unresolved_settings_are_refused():
         Sampling.of([SamplingParams()], 1)
 
 
-def test_the_program_neither_sorts_nor_branches():
+def test_a_gpus_program_neither_sorts_nor_loops_and_greedy_rows_skip_it(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     logits = jax.ShapeDtypeStruct((2, 262_144), np.float32)
-    traced = jitted.trace(logits, Sampling.of([], 2), np.arange(2))
+    traced = jax.jit(lambda *args: sample(*args)).trace(logits, Sampling.of([], 2), np.arange(2))
     program = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert "stablehlo.reduce" in program
-    for op in ("stablehlo.sort", "top_k(", "stablehlo.while", "stablehlo.case", "stablehlo.if"):
+    assert "stablehlo.reduce" in program and program.count("stablehlo.case") == 1
+    for op in ("stablehlo.sort", "top_k(", "stablehlo.while", "stablehlo.if"):
         assert op not in program
+    [branch] = [each for each in traced.jaxpr.eqns if each.primitive.name == "cond"]
+    assert [each.primitive.name for each in branch.params["branches"][0].eqns] == ["argmax"]
 
 
 @pytest.mark.parametrize(("vocab", "k"), [(30, 20), (300, 0), (5000, 1), (5000, 20)])

@@ -26,6 +26,7 @@ from gemma4_yoco.engine.scheduler import Scheduler
 from gemma4_yoco.inputs import padded_prompts
 from gemma4_yoco.model import Model
 from gemma4_yoco.models import abstract_model
+from gemma4_yoco.sampling import Sampling
 from kv_layout import Cache, Geometry, ring_tables
 from pallas_kernels import Backend
 from tests.gemma4_yoco.goldens import GOLDENS, GREEDY, assert_close, goldens_of, poisoned
@@ -278,5 +279,5 @@ def test_a_step_with_a_published_assistant_lowers_for_cuda(size):
     hidden = jnp.zeros((1, model.config.hidden_size), "bfloat16")
     past = speculation.Past(np.zeros((1, 4096), np.int32), ints, hidden)
     step = jax.jit(partial(speculation.speculate, k=4, backend=Backend.MOSAIC))
-    traced = step.trace(model, assistant, cache, tables, past, ints, None)
+    traced = step.trace(model, assistant, cache, tables, past, ints, Sampling.of((), 1))
     assert "@mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -51,7 +51,7 @@ class Abstract:
         runner.cache = self.cache
         with runner.programs.rehearsal():
             for each in steps:
-                runner.decode(each, ()) if each is self.decode else runner.forward(each)
+                runner.decode(each, ()) if each is self.decode else runner.likeliest(each)
         return [future.result() for future, _ in runner.programs._compiled.values()]
 
 
@@ -90,7 +90,7 @@ def test_fast_prefill_cuts_compiled_flops_as_the_layer_counts_predict(name, whol
 def test_the_fast_path_adds_no_work_and_no_launch_to_a_short_prompt():
     abstract = Abstract(GOLDENS / "gemma4-e2b-like", 2, jnp.float32)
     fast, plain = (abstract.compile(abstract.prefill, fast_prefill=on) for on in (True, False))
-    assert len(fast) <= len(plain)
+    assert len(fast) == 2 <= len(plain)
     assert flops(fast) < flops(plain)
 
 
