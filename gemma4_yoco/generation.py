@@ -82,7 +82,7 @@ def generate(
         tokens = tokens.at[rows[:, None], places].set(out.tokens)
         return Past(tokens, jnp.maximum(lengths + out.lengths - 1, 0), hidden)
 
-    nothing = Generation(jnp.zeros(size, jnp.int32), zeros, jnp.zeros(size), zeros)
+    nothing = Generation(jnp.zeros(size, jnp.int32), zeros, jnp.zeros(size, jnp.float32), zeros)
     logits, hidden, cache = prefill(model, empty(shape), prompts, lengths, fast=fast)
     first = choose(_Progress(nothing, (rules.limits > 0) & (lengths > 0)), logits, cache)
     advance, state = decode_step, (first, cache)
@@ -107,7 +107,7 @@ def _extend(
     places = jnp.arange(len(tokens))[:, None], columns
     out = Generation(
         out.tokens.at[places].set(tokens, mode="drop"),
-        out.lengths + kept.sum(axis=1),
+        out.lengths + kept.sum(axis=1, dtype=jnp.int32),
         out.logprobs.at[places].set(logprobs_of(logits, tokens), mode="drop"),
         out.steps + live,
     )

@@ -35,7 +35,7 @@ def _steer_row(
     vocab, place = len(logits), jnp.arange(len(tokens))
     own = (place >= row.prompt_len).astype(jnp.int32)
     ids = jnp.where(place < length, tokens, vocab)
-    prompted, generated = jnp.zeros((2, vocab)).at[own, ids].add(1, mode="drop")
+    prompted, generated = jnp.zeros((2, vocab), jnp.float32).at[own, ids].add(1, mode="drop")
     damped = jnp.where(logits > 0, logits / row.repetition, logits * row.repetition)
     logits = jnp.where(prompted + generated > 0, damped, logits)
     logits -= row.frequency * generated + row.presence * (generated > 0)

@@ -15,7 +15,7 @@ import pytest
 
 from gemma4_yoco import LLM, InputError, SamplingParams, generate
 from gemma4_yoco.checkpoint import Checkpoint
-from gemma4_yoco.engine import memory
+from gemma4_yoco.engine import history, memory
 from gemma4_yoco.engine.service import Service
 from gemma4_yoco.text import load_tokenizer
 from pallas_kernels import backend
@@ -145,6 +145,27 @@ def test_prompts_queue_for_a_pool_that_holds_one_and_leave_nothing_to_the_next(b
     completions = llm.generate([golden.prompt for golden in order], GREEDY)
     assert tokens(completions) == [golden.greedy.tolist() for golden in order]
     assert_close([c.logprobs for c in completions], [golden.greedy_logprobs for golden in order])
+
+
+@pytest.mark.parametrize("burst", [1, 3])
+def test_decode_as_one_program_gives_the_same_tokens(bare, monkeypatch, burst):
+    monkeypatch.setattr(memory, "launches_are_dear", lambda: True)  # as on a GPU
+    monkeypatch.setattr(memory, "default_burst", lambda *_: burst)
+    llm = LLM(bare, **SETTINGS)
+    for params in (GREEDY, DRAWN):
+        [ours], [theirs] = llm.generate(PROMPT, params), bare.generate(PROMPT, params)
+        assert ours.token_ids == theirs.token_ids
+        assert_close(ours.logprobs, theirs.logprobs)
+    assert history.decoded in {key[0] for key in llm._engine.runner.programs._compiled}
+
+
+def test_64_bit_mode_changes_no_drawn_token(bare, monkeypatch):
+    params = [DRAWN, replace(DRAWN, frequency_penalty=1)]
+    expected = [tokens(bare.generate(PROMPT, p)) for p in params]
+    monkeypatch.setattr(memory, "default_burst", lambda *_: 3)
+    with jax.enable_x64():
+        llm = LLM(bare, **SETTINGS)
+        assert [tokens(llm.generate(PROMPT, p)) for p in params] == expected
 
 
 def test_new_lengths_and_settings_compile_nothing(bare, compilations):
