@@ -10,6 +10,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from pallas_kernels.sharing import share_compiled_kernels
+
+share_compiled_kernels()
+
 type Ref = Any  # Pallas has no public type for a reference that carries transforms
 
 SMS = 132

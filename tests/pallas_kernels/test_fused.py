@@ -1,5 +1,6 @@
 """The products, norms and rotation around attention, against float32 NumPy."""
 
+import re
 from functools import partial
 
 import jax
@@ -224,3 +225,12 @@ def test_each_fused_kernel_lowers_for_cuda(normal, rows, hidden, kind):
 
     lowered = jax.jit(layer).trace(pool).lower(lowering_platforms=("cuda",))
     assert lowered.as_text().count("@mosaic_gpu") == 4
+
+
+def test_a_kernel_has_one_hash_in_every_program_so_that_it_is_compiled_once(normal):
+    def kernel_hash(rows):
+        function = jax.jit(lambda x: add_norm(Residual(x), x[0], EPS, backend=Backend.MOSAIC))
+        text = function.trace(normal(rows, 128)).lower(lowering_platforms=("cuda",)).as_text()
+        return re.search(r'kernel_hash = "(.*?)", ', text)[1]
+
+    assert kernel_hash(2) == kernel_hash(2) != kernel_hash(3)

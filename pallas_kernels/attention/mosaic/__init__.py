@@ -22,14 +22,14 @@ def attend(
         raise BackendError(obstacle)
     group = q.shape[1] // pool.group.kv_heads
 
-    def few(batch: Batch) -> Array:
+    def few(q: Array, batch: Batch) -> Array:
         plan = tuning.for_decode(pool, batch, batch.max_query_len * group)
         spans = Spans.of(batch, pool, scale)
-        return decode.attend(q, pool, layer, spans, sinks, batch, plan)
+        return decode.attend(q, pool, layer, spans, sinks, batch.max_query_len, plan)
 
     if batch.max_query_len * group <= tuning.MAX_DECODE_ROWS:
-        return few(batch)
+        return few(q, batch)
     decodes, prompts = batch.split() if group <= tuning.MAX_DECODE_ROWS else (None, batch)
     spans = Spans.of(prompts, pool, scale)
     out = prefill.attend(q, pool, layer, spans, sinks, tuning.for_prefill(pool))
-    return out if decodes is None else decodes.overlay(few(decodes), out)
+    return out if decodes is None else decodes.overlay(few(q[: decodes.num_tokens], decodes), out)

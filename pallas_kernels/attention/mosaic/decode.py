@@ -21,7 +21,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from kv_layout import Batch, Pool
+from kv_layout import Pool
 from kv_layout.batch import locate
 from pallas_kernels import hopper
 from pallas_kernels.attention.mosaic.merge import merge
@@ -48,16 +48,15 @@ class Finish(NamedTuple):
 
 
 def attend(
-    q: Float[Array, "_tokens heads dim"],
+    q: Float[Array, "tokens heads dim"],
     pool: Pool,
     layer: Int[Array, ""],
     spans: Spans,
     sinks: Float[Array, " heads"] | None,
-    batch: Batch,
+    max_query_len: int,
     plan: DecodePlan,
 ) -> Float[Array, "tokens heads dim"]:
-    """The batch's tokens are the first of `q`. A slice would be a copy."""
-    tokens, max_query_len, (_, heads, dim) = batch.num_tokens, batch.max_query_len, q.shape
+    tokens, heads, dim = q.shape
     seqs, kv_heads = len(spans.ends), pool.group.kv_heads
     group = heads // kv_heads
     sequence, offset, real = locate(spans.starts, tokens)
