@@ -64,6 +64,9 @@ def compiler_options() -> dict[str, Any]:
     return {
         # Tuning Triton's products takes most of the compile time, and cuBLAS is as fast on ours.
         "xla_gpu_enable_triton_gemm": False,
+        # To time a product, XLA copies its operands: 1.3 GiB for E4B's head, in each program that
+        # is being compiled. Beside a pool of the default size, that runs out of memory.
+        "xla_gpu_autotune_level": 0,
         # Loops and branches stay inside the CUDA graph, and never wait for the host.
         "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
         # A kernel that is fused with a slice of its operand would end the graph.
