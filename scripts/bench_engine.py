@@ -315,7 +315,7 @@ def fp8_kv(args: argparse.Namespace) -> Results:
     for work in (Work(decode(64, 8192), 256), Work(decode(64, 8192), 512)):
         prepare = partial(bench_kernels.prepare, work.shrunk() if args.tiny else work, wide.layout)
         timers = {"bfloat16": prepare(), "fp8": prepare("fp8")}
-        figures[str(work)] = seconds = race(timers, laps=3)
+        figures[str(work)] = seconds = bench_kernels.in_turn(timers)
         ratio = seconds["bfloat16"] / seconds["fp8"]
         targets.append(Target(f"{work}: speed with FP8 KV ÷ without", ratio, 1.5))
     return figures, targets

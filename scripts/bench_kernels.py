@@ -116,10 +116,16 @@ def prepare(work: Work, layout: Layout, kv_dtype: str | None = None) -> Callable
 
     def seconds() -> float:
         """Many laps less one, so that launching the program does not count."""
-        many, one = (seconds_per_call(partial(program, n, *arrays), 1, 5) for n in (work.laps, 1))
+        many, one = (seconds_per_call(partial(program, n, *arrays), 1, 1) for n in (work.laps, 1))
         return (many - one) / (work.laps - 1) / work.calls
 
     return seconds
+
+
+def in_turn(timers: dict[str, Callable[[], float]], rounds: int = 5) -> dict[str, float]:
+    """Each one's median. They take turns, since the GPU's clock drifts under load."""
+    times = [[timer() for timer in timers.values()] for _ in range(rounds)]
+    return dict(zip(timers, np.median(times, axis=0).tolist(), strict=True))
 
 
 def time_peers(work: Work, args: argparse.Namespace) -> dict[str, dict[str, float]]:
@@ -169,7 +175,7 @@ def shape(name: str, kv_heads: int, args: argparse.Namespace) -> Results:
 
     rows = {}
     for goal, work in sized.items():
-        seconds = {layout.value: timers.pop((goal, layout)).result()() for layout in Layout}
+        seconds = in_turn({layout.value: timers.pop((goal, layout)).result() for layout in Layout})
         peers = time_peers(work, args)
         rows[goal] = {"work": str(works[goal]), "flops": work.flops, "bytes": work.bytes}
         rows[goal] |= {"seconds": seconds, **peers}

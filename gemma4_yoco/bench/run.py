@@ -100,7 +100,7 @@ def _time_contenders(
         for length in load.prompt_lens:
             first_token(length, contender)
         for batch in load.batch_sizes if contender.decodes else ():
-            seconds(contender, batch, load.context, 2)
+            decode_step(batch, contender)
 
     say("Compiling and warming up")
     start = time.perf_counter()
