@@ -18,7 +18,6 @@ from gemma4_yoco.models.decoder import Decoder
 from gemma4_yoco.stored import Stored
 from kv_layout import Pool
 from pallas_kernels import Backend
-from pallas_kernels.matmul.api import Terms
 from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.norm.reference import Normed, Residual, rms_norm, total
 
@@ -92,15 +91,16 @@ class Mixture(nnx.Module):
         self.experts_out = norm_weight(f"{name}.post_feedforward_layernorm_2", hidden)
         self.dense_out = norm_weight(f"{name}.post_feedforward_layernorm_1", hidden)
 
-    def __call__(self, hidden: Hidden, dense: Terms, site: Site) -> Terms:
-        hidden = site.occupied(hidden)
+    def __call__(self, dense: Residual, site: Site) -> Residual:
+        assert dense.terms is not None
+        hidden = site.occupied(dense.hidden)
         x = rms_norm(hidden, self.router_in[...], self.eps) * hidden.shape[1] ** -0.5
         chosen, weights = self.router(x.astype(hidden.dtype))
         x = rms_norm(hidden, self.experts_in[...], self.eps).astype(hidden.dtype)
         sparse = self.experts(x, chosen, weights * self.gains[...][chosen], site)
-        both = rms_norm(total(dense), self.dense_out[...], self.eps)
+        both = rms_norm(total(dense.terms), self.dense_out[...], self.eps)
         both += rms_norm(sparse, self.experts_out[...], self.eps)
-        return both.astype(hidden.dtype)[None]
+        return Residual(dense.hidden, both.astype(hidden.dtype)[None])
 
 
 class Gemma4Layer(nnx.Module):
@@ -121,10 +121,10 @@ class Gemma4Layer(nnx.Module):
     ) -> tuple[Residual, Pool]:
         residual, pool = self.attention(self.attention_in(residual), pool, site)
         x = self.mlp_in(residual._replace(norm=self.attention_out[...]))
-        hidden, fed, *_ = self.mlp(x, site.backend)
+        residual = self.mlp(x, site.backend)
         if self.mixture is not None:
-            fed = self.mixture(hidden, fed, site)
-        residual = Residual(hidden, fed, self.mlp_out[...])
+            residual = self.mixture(residual, site)
+        residual = residual._replace(norm=self.mlp_out[...])
         if self.per_layer is not None:
             residual = self.per_layer(residual, own, site.backend)
         return residual._replace(scalar=self.scalar[...]), pool

@@ -111,6 +111,7 @@ class Weights:
         return plgpu.SMEM(shape, jnp.uint8), plgpu.Barrier(num_arrivals=runs)
 
     def load_exponents(self, place: Place, buffer: Ref, landed: Ref) -> None:
+        assert self.scales is not None
         (expert, tile), runs = place, buffer.shape[0]
         for run in range(runs):
             hopper.copy_run(self.scales.at[expert * runs + run, tile], buffer.at[run], landed)
