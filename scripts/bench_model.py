@@ -22,6 +22,7 @@ from gemma4_yoco.engine.service import Service
 OURS, SLOW = "page-major", "page-major, fast prefill off"
 SHORT = (16, 64, 128, 512)
 CONTEXT, DECODE_STEPS = 1024, 32
+POOL_BYTES = 5 * 2**29  # of each setting: enough for 32 such contexts
 TINY = {"max_model_len": 64, "max_num_seqs": 2, "max_batch_tokens": 16}
 
 
@@ -45,7 +46,8 @@ class Report:
             DECODE_STEPS,
             repeats=1 if args.tiny else 7,
         )
-        settings = {"model": model_of(args, preset), "kv_layout": OURS, "fast_prefill": True}
+        settings: dict[str, Any] = {"model": model_of(args, preset), "kv_layout": OURS, "fast_prefill": True}
+        settings["kv_cache_bytes"] = POOL_BYTES
         switches = dict.fromkeys(("compare", "against_eager", "against_compiled"), False) | switches
         self.figures = bench.run(settings, load, **switches, say=partial(print, file=sys.stderr))
         self._ceilings = self.figures["ceilings"] or measure_ceilings(side=128)._asdict()
