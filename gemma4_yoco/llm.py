@@ -308,8 +308,8 @@ def _each_prompt(prompts: Any) -> list[Any]:
     if isinstance(prompts, np.ndarray) and prompts.ndim == 1 and prompts.dtype.kind in "iu":
         return [prompts] if prompts.size else []
     each = list(prompts)
-    # If later items are no tokens, this one prompt is refused.
-    return [each] if each and not np.iterable(each[0]) else each
+    # If items between these two are no tokens, this one prompt is refused.
+    return [each] if each and not (np.iterable(each[0]) or np.iterable(each[-1])) else each
 
 
 def _path(path: Any) -> Path:

@@ -46,7 +46,11 @@ class Report:
             DECODE_STEPS,
             repeats=1 if args.tiny else 7,
         )
-        settings: dict[str, Any] = {"model": model_of(args, preset), "kv_layout": OURS, "fast_prefill": True}
+        settings: dict[str, Any] = {
+            "model": model_of(args, preset),
+            "kv_layout": OURS,
+            "fast_prefill": True,
+        }
         settings["kv_cache_bytes"] = POOL_BYTES
         switches = dict.fromkeys(("compare", "against_eager", "against_compiled"), False) | switches
         self.figures = bench.run(settings, load, **switches, say=partial(print, file=sys.stderr))

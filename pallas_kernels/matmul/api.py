@@ -4,6 +4,7 @@ weights take a kernel at any number of rows, since cuBLAS would need them conver
 """
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backend import Backend
@@ -47,7 +48,9 @@ def gated_matmul(
     """
     if factors is None:
         return _product(x, weight, activation, backend)[0]
-    return Gated.of(matmul(x, weight, backend=backend), *factors, activation).value()
+    (values, i), outputs = factors, weight.shape[0]
+    up = lax.dynamic_slice_in_dim(values, i * outputs, outputs, axis=1)
+    return (activation(total(matmul(x, weight, backend=backend))) * up).astype(x.dtype)
 
 
 def normed_matmul(

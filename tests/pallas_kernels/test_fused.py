@@ -234,3 +234,10 @@ def test_a_kernel_has_one_hash_in_every_program_so_that_it_is_compiled_once(norm
         return re.search(r'kernel_hash = "(.*?)", ', text)[1]
 
     assert kernel_hash(2) == kernel_hash(2) != kernel_hash(3)
+
+
+@pytest.mark.parametrize(("inputs", "kernels"), [(32768, 1), (53248, 0)])
+def test_a_row_too_wide_for_shared_memory_goes_to_xla(inputs, kernels):
+    x, weight = (jax.ShapeDtypeStruct((n, inputs), jnp.bfloat16) for n in (1, 64))
+    traced = jax.jit(partial(matmul, backend=Backend.MOSAIC)).trace(x, weight)
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == kernels

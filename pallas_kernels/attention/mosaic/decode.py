@@ -8,7 +8,8 @@ and the few (token, query head) pairs are its columns, of which 8 are enough. Th
 accumulator then stay small at any head size, and shared memory goes to the ring.
 
 Each split writes its own softmax-weighted mean and the log of its weight.
-A second kernel merges them, and counts the sink. Unsplit decode needs no second kernel.
+A second kernel merges them, and counts the sink. Unsplit decode does without it, if the heads
+come in whole tiles of 8.
 """
 
 import math

@@ -13,7 +13,7 @@ _SMEM_BYTES = 224 * 1024  # of 227 KiB; the rest is for barriers and reductions
 _MAX_SCALE_BYTES = 1024  # of one FP8 stage
 _UNSPLIT_BLOCKS = 3  # of keys. So few take less time in turn than a merge does
 
-# Queries x heads per KV head. Above this the decode kernel's accumulator would spill at head 512.
+# Queries x heads per KV head. At head 512, this many already fill the decode kernel's registers.
 MAX_DECODE_ROWS = 40
 
 

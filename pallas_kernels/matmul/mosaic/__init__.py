@@ -19,7 +19,8 @@ type Activation = Callable[[Array], Array]
 
 def suits(rows: int, weight: Weight, *, gated: bool) -> bool:
     outputs, inputs = weight.shape[0] // (1 + gated), weight.shape[1]
-    if isinstance(weight, FP8) or rows == 1 or (rows <= FEW_ROWS and rows % SWIZZLE_ROWS == 0):
+    few = _is_one_row(rows, weight) or (rows <= FEW_ROWS and rows % SWIZZLE_ROWS == 0)
+    if few or isinstance(weight, FP8):
         return products.suits(outputs, inputs)
     return gated and many_rows.suits(rows, outputs, inputs)
 
@@ -38,7 +39,7 @@ def matmul(
     x: Float[Array, "rows inputs"], weight: Weight, activation: Activation | None
 ) -> Float[Array, "terms rows outputs"]:
     """With an activation, `weight` is a gate on top of an up, and the result is one term."""
-    if len(x) == 1:
+    if _is_one_row(len(x), weight):
         return row_matmul(x, weight, activation)[0]
     combine = activation and partial(_glu, activation)
     if combine and len(x) > FEW_ROWS and not isinstance(weight, FP8):
@@ -53,6 +54,10 @@ def row_matmul(
 ) -> tuple[Float[Array, "terms 1 outputs"], tuple[Array, Array | None] | None]:
     combine = activation and partial(_glu, activation)
     return one_row.product(x, Weights.of(weight, matrices=2 if combine else 1), combine)
+
+
+def _is_one_row(rows: int, weight: Weight) -> bool:
+    return rows == 1 and weight.shape[1] <= one_row.MAX_INPUTS
 
 
 def _glu(activation: Activation, gate: Array, up: Array) -> Array:

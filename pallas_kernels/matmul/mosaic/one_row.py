@@ -27,6 +27,8 @@ from pallas_kernels.norm.reference import Normed, total
 
 type Row = Float[Array, "1 inputs"] | Normed | Gated
 
+MAX_INPUTS = 32768  # the row shares a block's memory with the stages
+
 
 def product(
     x: Row, weights: Weights, combine: Combine | None = None
