@@ -44,7 +44,7 @@ class Report:
             sorted({*map(self._batch, batches)}),
             self._length(CONTEXT),
             DECODE_STEPS,
-            repeats=1 if args.tiny else 7,
+            repeats=1 if args.tiny else args.repeats,
         )
         settings: dict[str, Any] = {
             "model": model_of(args, preset),
@@ -157,4 +157,6 @@ SECTIONS: dict[str, Section] = {
 }
 
 if __name__ == "__main__":
-    run(SECTIONS, parser_for(__doc__, SECTIONS).parse_args())
+    parser = parser_for(__doc__, SECTIONS)
+    parser.add_argument("--repeats", type=int, default=7, choices=range(1, 100), metavar="N")
+    run(SECTIONS, parser.parse_args())
