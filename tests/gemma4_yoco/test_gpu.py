@@ -118,7 +118,9 @@ def test_large_models_first_layers_lose_no_more_on_mosaic_than_on_xla(
         llm = LLM(f"random:{name}", **SETTINGS | changes, quantization=quantization)
         # Few rows go to the decode kernels, and many to those of prefill.
         few = [rows for prompts in batches for rows in llm.next_logprobs(prompts)]
-        return few, llm.next_logprobs(batches[0], last=32)
+        # The rows whose routing flips decide the error, so it takes hundreds to estimate it.
+        many = [rows for prompts in batches[:4] for rows in llm.next_logprobs(prompts, last=32)]
+        return few, many
 
     runs = logprobs(dtype="float32", attention="xla"), logprobs(attention="xla"), logprobs()
     for truth, *others in zip(*runs, strict=True):
