@@ -34,14 +34,14 @@ class Report:
         args: argparse.Namespace,
         preset: str,
         lengths: list[int],
-        batches: list[int],
+        batch: int,
         **switches: bool,
     ) -> None:
         self._length = (lambda n: min(n, 32)) if args.tiny else int
         self._batch = (lambda n: min(n, 2)) if args.tiny else int
         load = bench.Workload(
             sorted({*map(self._length, lengths)}),
-            sorted({*map(self._batch, batches)}),
+            [self._batch(batch)],
             self._length(CONTEXT),
             DECODE_STEPS,
             repeats=1 if args.tiny else args.repeats,
@@ -52,6 +52,8 @@ class Report:
             "fast_prefill": True,
         }
         settings["kv_cache_bytes"] = POOL_BYTES
+        if batch > 1:  # its prompts take one step, so that each decode step has them all
+            settings["max_batch_tokens"] = load.batch_sizes[0] * load.context
         switches = dict.fromkeys(("compare", "against_eager", "against_compiled"), False) | switches
         self.figures = bench.run(settings, load, **switches, say=partial(print, file=sys.stderr))
         self._ceilings = self.figures["ceilings"] or measure_ceilings(side=128)._asdict()
@@ -85,11 +87,11 @@ def ours(
     preset: str,
     args: argparse.Namespace,
     *,
-    decode: dict[int, float],
+    decode: float,
     fast_prefill: float,
     prefill: float | None = None,
 ) -> Results:
-    report = Report(args, preset, [*SHORT, 8192], list(decode), compare=True)
+    report = Report(args, preset, [*SHORT, 8192], 1, compare=True)
     long = report.first_token(8192)
     targets = [
         Target("first token at 8k: fast prefill off ÷ on", long[SLOW] / long[OURS], fast_prefill),
@@ -101,16 +103,25 @@ def ours(
     for tokens in SHORT:
         short, name = report.first_token(tokens), f"first token at {tokens}: fast prefill on ÷ off"
         targets.append(Target(name, short[OURS] / short[SLOW], most=1.02))
-    for batch, least in decode.items():
-        name, share = f"decode step at batch {batch}", report.of_read_ceiling(batch)
-        targets.append(Target(f"{name}: share of the read ceiling", share, least))
-        targets.append(same_speed(name, report.decode(batch)))
-    return report.figures, targets
+    return report.figures, targets + decode_targets(report, 1, decode)
+
+
+def batched(args: argparse.Namespace) -> Results:
+    report = Report(args, "E4B", [CONTEXT], 32, compare=True)
+    return report.figures, decode_targets(report, 32, 0.65)
+
+
+def decode_targets(report: Report, batch: int, least: float) -> list[Target]:
+    name, share = f"decode step at batch {batch}", report.of_read_ceiling(batch)
+    return [
+        Target(f"{name}: share of the read ceiling", share, least),
+        same_speed(name, report.decode(batch)),
+    ]
 
 
 def eager(args: argparse.Namespace) -> Results:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    report = Report(args, "E4B", [32768], [1], against_eager=True)
+    report = Report(args, "E4B", [32768], 1, against_eager=True)
     seconds = report.first_token(32768)
     ratio = seconds["transformers"] / seconds[OURS]
     return report.figures, [Target("first token at 32k: speed ÷ transformers", ratio, 6)]
@@ -118,7 +129,7 @@ def eager(args: argparse.Namespace) -> Results:
 
 def compiled(args: argparse.Namespace) -> Results:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    report = Report(args, "E4B", [CONTEXT], [1], against_compiled=True)
+    report = Report(args, "E4B", [CONTEXT], 1, against_compiled=True)
     seconds = report.decode(1)
     ratio = seconds["transformers, compiled"] / seconds[OURS]
     return report.figures, [
@@ -148,8 +159,9 @@ def start(args: argparse.Namespace, *, serving: bool, cold: float, warm: float) 
 
 
 SECTIONS: dict[str, Section] = {
-    "E4B": partial(ours, "E4B", decode={1: 0.7, 32: 0.65}, fast_prefill=1.7, prefill=0.75),
-    "E2B": partial(ours, "E2B", decode={1: 0.55}, fast_prefill=2.7),
+    "E4B": partial(ours, "E4B", decode=0.7, fast_prefill=1.7, prefill=0.75),
+    "E2B": partial(ours, "E2B", decode=0.55, fast_prefill=2.7),
+    "batch-32": batched,
     "start-generate": partial(start, serving=False, cold=60, warm=10),
     "start-serve": partial(start, serving=True, cold=240, warm=30),
     "transformers-eager": eager,

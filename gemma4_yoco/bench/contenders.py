@@ -3,16 +3,20 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
+from gemma4_yoco.engine.requests import Request
+from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.llm import LLM
 from gemma4_yoco.peer import import_peer
 from gemma4_yoco.sampling_params import SamplingParams
 
 type Prompts = Int[np.ndarray, "batch tokens"]
+type Call = tuple[int, int, int]  # so many prompts of this length, and new tokens for each
 
 
 @dataclass(frozen=True)
@@ -21,16 +25,28 @@ class Contender:
     generate: Callable[[Prompts, int], Any]  # greedily, so many tokens, back on the host
     fast_prefill: bool
     decodes: bool = True  # False where decode would be the same as another contender's
+    rehearse: Callable[[list[Call]], None] = lambda calls: None  # compiles for them all at once
 
 
 def ours(llm: LLM, layout: str, fast_prefill: bool, decodes: bool = True) -> Contender:
+    def greedy(tokens: int) -> SamplingParams:
+        return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
+
     def generate(prompts: Prompts, tokens: int) -> Any:
-        return llm.generate(
-            prompts, SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
-        )
+        return llm.generate(prompts, greedy(tokens))
+
+    def rehearse(calls: list[Call]) -> None:
+        task = llm._generating(echo=False)
+
+        def sequences(batch: int, length: int, tokens: int) -> list[Sequence]:
+            prompt, params = np.zeros(length, np.int32), greedy(tokens)
+            request = Request(prompt, params, lambda token: False)
+            return [task.sequence(request, prompt, params) for _ in range(batch)]
+
+        llm._engine.rehearse(starmap(sequences, calls), task)
 
     name = layout if fast_prefill else f"{layout}, fast prefill off"
-    return Contender(name, generate, fast_prefill, decodes)
+    return Contender(name, generate, fast_prefill, decodes, rehearse)
 
 
 def transformers(model: Any) -> Contender:

@@ -97,10 +97,12 @@ def _time_contenders(
         return (whole - seconds(contender, batch, load.context, 1)) / load.decode_steps
 
     def warm_up(contender: Contender) -> None:
-        for length in load.prompt_lens:
-            first_token(length, contender)
+        calls = [(1, length, 1) for length in load.prompt_lens]
         for batch in load.batch_sizes if contender.decodes else ():
-            decode_step(batch, contender)
+            calls += [(batch, load.context, tokens) for tokens in (1, 1 + load.decode_steps)]
+        contender.rehearse(calls)
+        for call in calls:
+            seconds(contender, *call)
 
     say("Compiling and warming up")
     start = time.perf_counter()

@@ -1,6 +1,6 @@
 """The loop that joins scheduler and runner. It stays one step ahead of the results.
 
-    plan step n + 1, launch its layers, receive step n, launch the head of n + 1
+    plan step n + 1, launch its layers, receive step n, launch the rest of n + 1
 
 So the device always has layers to run, and yet a grammar sees one token before it masks the next.
 """
@@ -25,7 +25,7 @@ from kv_layout import Geometry
 
 _PREVIEW_STEPS = 256
 
-type Head = Callable[[], Any]
+type Rest = Callable[[], Any]
 
 
 class Task(Protocol):
@@ -35,8 +35,8 @@ class Task(Protocol):
     def kind(self) -> Hashable:
         """Tasks of one kind use the same programs."""
 
-    def launch(self, runner: Runner, step: Step) -> Head | None:
-        """Starts a step. The head starts the rest of it, and returns a pytree of arrays."""
+    def launch(self, runner: Runner, step: Step) -> Rest | None:
+        """Starts a step. The result starts the rest of it, and returns a pytree of arrays."""
 
     def receive(self, output: Output, values: Any) -> bool:
         """Takes one sequence's part of those arrays, and says whether it wants no more."""
@@ -74,13 +74,13 @@ class Engine:
                 step = self.scheduler.next_step()
                 if not (step or flying):
                     return
-                head = self._launch(step, task) if step else None
+                rest = self._launch(step, task) if step else None
                 if flying:
                     self._receive(*flying, task)
-                flying = (step, head and jax.copy_to_host_async(head())) if step else None
+                flying = (step, rest and jax.copy_to_host_async(rest())) if step else None
                 # Its logits are freed now, so that the next step's temporaries get the same address
                 # as this one's. At another, XLA would update every node of the step's CUDA graph.
-                del head
+                del rest
                 if meanwhile:
                     meanwhile()
                     meanwhile = None
@@ -89,6 +89,16 @@ class Engine:
         """It may be in a step already. That row is dropped."""
         sequence.ended = True
         self.scheduler.finish(sequence)
+
+    def rehearse(self, calls: Iterable[Iterable[Sequence]], task: Task) -> None:
+        """Compiles side by side what a `run` of each would, and runs none."""
+        shapes: list[Shape] = []
+        with self.turn():
+            for sequences in calls:
+                self.scheduler.waiting.extend(sequences)
+                shapes += islice(self.scheduler.preview(), _PREVIEW_STEPS)
+                self.scheduler.waiting.clear()
+            self._compile(shapes, task)
 
     def warm_up(self, task: Task) -> None:
         """Compiles all that this kind of task can ever need."""
@@ -119,7 +129,7 @@ class Engine:
             finally:
                 self._busy = False
 
-    def _launch(self, step: Step, task: Task) -> Head | None:
+    def _launch(self, step: Step, task: Task) -> Rest | None:
         if (task.kind, step.shape) not in self._rehearsed:
             self._compile(
                 chain([step.shape], islice(self.scheduler.preview(), _PREVIEW_STEPS)), task
@@ -147,8 +157,8 @@ class Engine:
         new = [s for s in dict.fromkeys(shapes) if (task.kind, s) not in self._rehearsed]
         with self._status("Compiling"), self.runner.programs.rehearsal():
             for shape in new:
-                if head := task.launch(
+                if rest := task.launch(
                     self.runner.understudy(), self.scheduler.packer.blank(shape)
                 ):
-                    head()
+                    rest()
         self._rehearsed.update((task.kind, shape) for shape in new)

@@ -10,7 +10,7 @@ from jaxtyping import Int
 
 from gemma4_yoco.checkpoint import GenerationDefaults
 from gemma4_yoco.engine.history import Choice
-from gemma4_yoco.engine.loop import Head
+from gemma4_yoco.engine.loop import Rest
 from gemma4_yoco.engine.runner import Greedy, Runner
 from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.engine.steps import Kind, Output, Step
@@ -93,7 +93,7 @@ class Generating:
         sequence.stepwise = sequence.steered or bool(params.logprobs)
         return sequence
 
-    def launch(self, runner: Runner, step: Step) -> Head | None:
+    def launch(self, runner: Runner, step: Step) -> Rest | None:
         if runner.rehearsing:
             runner.remember(0, np.zeros(0, np.int32))
         for sequence in step.admitted:

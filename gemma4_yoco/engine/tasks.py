@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from gemma4_yoco.engine.loop import Head
+from gemma4_yoco.engine.loop import Rest
 from gemma4_yoco.engine.runner import Runner
 from gemma4_yoco.engine.steps import Output, Step
 from gemma4_yoco.step import last
@@ -21,7 +21,7 @@ class Scoring:
         self._prompts = prompts
         self.logprobs: list[list[float]] = [[] for _ in prompts]
 
-    def launch(self, runner: Runner, step: Step) -> Head | None:
+    def launch(self, runner: Runner, step: Step) -> Rest | None:
         if (rows := runner.forward(step)) is None:
             return None
         targets = np.zeros(step.shape.rows, np.int32)
@@ -41,7 +41,7 @@ class Predicting:
         self.kind: Hashable = ("predict", None if candidates is None else len(candidates))
         self.chunks: list[list[Float[np.ndarray, "rows candidates"]]] = [[] for _ in range(prompts)]
 
-    def launch(self, runner: Runner, step: Step) -> Head | None:
+    def launch(self, runner: Runner, step: Step) -> Rest | None:
         if (rows := runner.forward(step)) is None:
             return None
         return lambda: runner.predict(last(rows), self._candidates)
@@ -59,7 +59,7 @@ class Capturing:
             [] for _ in range(prompts)
         ]
 
-    def launch(self, runner: Runner, step: Step) -> Head | None:
+    def launch(self, runner: Runner, step: Step) -> Rest | None:
         if (rows := runner.forward(step, self._capture)) is None:
             return None
         return lambda: rows

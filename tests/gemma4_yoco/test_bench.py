@@ -1,9 +1,10 @@
 import json
 
+import numpy as np
 import pytest
 
-from gemma4_yoco import work
-from gemma4_yoco.bench import plots
+from gemma4_yoco import LLM, work
+from gemma4_yoco.bench import contenders, plots
 from gemma4_yoco.checkpoint import open_checkpoint
 from gemma4_yoco.cli import main
 from kv_layout import Geometry
@@ -66,3 +67,14 @@ def test_bench_times_each_setting_and_draws_them(capsys, tmp_path):
     plots.draw_roofline(report | {"kernels": [kernel]}, tmp_path)
     for name in ("first-token", "throughput", "roofline"):
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_rehearsal_compiles_all_that_its_calls_need():
+    llm = LLM("random:tiny", max_model_len=64, max_num_seqs=2, prefix_cache=False)
+    contender, calls = contenders.ours(llm, "page-major", True), [(1, 5, 1), (2, 12, 3)]
+    contender.rehearse(calls)
+    count = len(llm._engine.runner.programs)
+    for batch, length, tokens in calls:
+        completions = contender.generate(np.ones((batch, length), int), tokens)
+        assert [len(c.token_ids) for c in completions] == [tokens] * batch
+    assert len(llm._engine.runner.programs) == count
