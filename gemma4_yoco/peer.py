@@ -57,7 +57,9 @@ def _unpacked(weights: Weights, name: str) -> Iterator[tuple[int, Array]]:
     wide = jnp.dtype(jnp.float32)
     if name not in weights.tensors:
         parts = (weights.tensors[f"{name}_{part}"] for part in MXFP4._fields)
-        yield 0, dequantize(weights.fill(MXFP4._make(parts), wide), wide).swapaxes(1, 2)
+        blocks_and_scales = weights.fill(MXFP4._make(parts), wide)
+        for expert, own in enumerate(zip(*blocks_and_scales, strict=True)):  # all would take GiBs
+            yield expert, dequantize(MXFP4(*own), wide).T[None]
         return
     for start, block in blocks(weights.tensors[name]):
         if block.dtype == "float8_e4m3fn":
