@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from flax import nnx
 
+from gemma4_yoco.compat import nnx
 from gemma4_yoco.config import AttentionConfig, DeltaConfig, ModelConfig
 from gemma4_yoco.layers.dense import Linear
 from gemma4_yoco.layers.experts import Experts, Router

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from gemma4_yoco.compat import nnx
 from gemma4_yoco.config import AttentionConfig, ModelConfig
 from gemma4_yoco.layers.dense import Hidden, Linear, PreNorm, bias, matrix, norm_scale, param
 from gemma4_yoco.stored import Stored

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
+from gemma4_yoco.compat import nnx
 from gemma4_yoco.config import DeltaConfig, ModelConfig
 from gemma4_yoco.layers.attention import Site
 from gemma4_yoco.layers.dense import Linear, matrix, norm_weight, param

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from flax import nnx
 from jaxtyping import Array, Float
 
 from gemma4_yoco import sharding
+from gemma4_yoco.compat import nnx
 from gemma4_yoco.config import ModelConfig
 from gemma4_yoco.stored import Stored
 from pallas_kernels import Backend

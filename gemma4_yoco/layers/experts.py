@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from gemma4_yoco import sharding
+from gemma4_yoco.compat import nnx
 from gemma4_yoco.layers.attention import Site
 from gemma4_yoco.layers.dense import Hidden, param
 from gemma4_yoco.stored import Stored

@@ -4,11 +4,11 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from gemma4_yoco import sharding
+from gemma4_yoco.compat import nnx
 from gemma4_yoco.config import ModelConfig
 from gemma4_yoco.layers.dense import norm_weight, param
 from gemma4_yoco.stored import Stored

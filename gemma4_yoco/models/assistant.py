@@ -5,11 +5,11 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from gemma4_yoco import sharding
+from gemma4_yoco.compat import nnx
 from gemma4_yoco.config import AttentionConfig, ModelConfig
 from gemma4_yoco.layers.attention import Site, rotation_at
 from gemma4_yoco.layers.dense import Hidden, Linear, matrix, param

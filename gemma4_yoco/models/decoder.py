@@ -17,9 +17,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jaxtyping import Array, Int
 
+from gemma4_yoco.compat import nnx
 from gemma4_yoco.config import AttentionConfig, ModelConfig
 from gemma4_yoco.layers.attention import KVWriter, Site, rotation_at
 from gemma4_yoco.layers.dense import Hidden

@@ -5,10 +5,10 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from gemma4_yoco import sharding
+from gemma4_yoco.compat import nnx
 from gemma4_yoco.config import ModelConfig
 from gemma4_yoco.layers.attention import Attention, Site
 from gemma4_yoco.layers.dense import GatedMLP, Hidden, Linear, PreNorm, matrix, norm_weight, param

@@ -4,9 +4,9 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array
 
+from gemma4_yoco.compat import nnx
 from gemma4_yoco.config import ModelConfig
 from gemma4_yoco.layers.attention import Attention, Site
 from gemma4_yoco.layers.dense import PreNorm, bias, matrix

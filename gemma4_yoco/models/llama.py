@@ -1,8 +1,8 @@
 """Llama. It shares no KV, so its cross-decoder is its last layer."""
 
 import jax
-from flax import nnx
 
+from gemma4_yoco.compat import nnx
 from gemma4_yoco.config import ModelConfig
 from gemma4_yoco.layers.attention import Attention, Site
 from gemma4_yoco.layers.delta import GatedDeltaNet
