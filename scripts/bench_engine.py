@@ -4,7 +4,6 @@ Whatever is timed has run before, and a compilation during a timing is an error.
 """
 
 import argparse
-import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from kernel_work import Work, decode
 from scipy.optimize import brentq
-from targets import Results, Section, Target, parser_for, run
+from targets import Results, Section, Target, parser_for, run, take_turns
 
 from gemma4_yoco import LLM, SamplingParams, generate
 from gemma4_yoco.bench.latency import Timing, summarise
@@ -89,14 +88,9 @@ def nothing_compiles() -> Iterator[None]:
 
 def race(measures: dict[str, Callable[[], float]], laps: int) -> dict[str, float]:
     """Each one's median. They take turns, after one lap to warm up."""
-
-    def lap() -> list[float]:
-        return [time.sleep(REST_SECONDS) or measure() for measure in measures.values()]
-
-    lap()
+    take_turns(measures, 1, REST_SECONDS)
     with nothing_compiles():
-        times = [lap() for _ in range(laps)]
-    return dict(zip(measures, map(statistics.median, zip(*times, strict=True)), strict=True))
+        return take_turns(measures, laps, REST_SECONDS)
 
 
 def serve_all(llm: LLM, prompts: np.ndarray, tokens: int) -> list[Timing]:
@@ -315,7 +309,7 @@ def fp8_kv(args: argparse.Namespace) -> Results:
     for work in (Work(decode(64, 8192), 256), Work(decode(64, 8192), 512)):
         prepare = partial(bench_kernels.prepare, work.shrunk() if args.tiny else work, wide.layout)
         timers = {"bfloat16": prepare(), "fp8": prepare("fp8")}
-        figures[str(work)] = seconds = bench_kernels.in_turn(timers)
+        figures[str(work)] = seconds = race(timers, laps=5)
         ratio = seconds["bfloat16"] / seconds["fp8"]
         targets.append(Target(f"{work}: speed with FP8 KV ÷ without", ratio, 1.5))
     return figures, targets

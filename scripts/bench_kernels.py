@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from kernel_work import HEADS, TOLERANCE, Work, decode, prefill
-from targets import Results, Section, Target, parser_for, run, same_speed
+from targets import Results, Section, Target, parser_for, run, same_speed, take_turns
 
 from gemma4_yoco.bench import plots
 from gemma4_yoco.bench.ceilings import Ceilings, measure_ceilings, seconds_per_call
@@ -122,12 +122,6 @@ def prepare(work: Work, layout: Layout, kv_dtype: str | None = None) -> Callable
     return seconds
 
 
-def in_turn(timers: dict[str, Callable[[], float]], rounds: int = 5) -> dict[str, float]:
-    """Each one's median. They take turns, since the GPU's clock drifts under load."""
-    times = [[timer() for timer in timers.values()] for _ in range(rounds)]
-    return dict(zip(timers, np.median(times, axis=0).tolist(), strict=True))
-
-
 def time_peers(work: Work, args: argparse.Namespace) -> dict[str, dict[str, float]]:
     """Each peer's seconds, by its setting."""
     if len(set(work.lengths)) > 1 or not (args.sdpa or args.sglang):
@@ -175,11 +169,12 @@ def shape(name: str, kv_heads: int, args: argparse.Namespace) -> Results:
 
     rows = {}
     for goal, work in sized.items():
-        seconds = in_turn({layout.value: timers.pop((goal, layout)).result() for layout in Layout})
+        own = {layout.value: timers.pop((goal, layout)).result() for layout in Layout}
+        seconds = take_turns(own, laps=5)
         peers = time_peers(work, args)
         rows[goal] = {"work": str(works[goal]), "flops": work.flops, "bytes": work.bytes}
         rows[goal] |= {"seconds": seconds, **peers}
-        best = seconds | {peer: min(own.values()) for peer, own in peers.items() if own}
+        best = seconds | {peer: min(its.values()) for peer, its in peers.items() if its}
         print(f"{works[goal]}:", ", ".join(f"{k} {s * 1e6:.1f} us" for k, s in best.items()))
 
     figures = {"ceilings": ceilings._asdict(), "kernels": list(rows.values())}
