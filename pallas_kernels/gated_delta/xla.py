@@ -22,6 +22,7 @@ _CHUNK = 64
 _CHUNKS_AT_ONCE = 32  # bounds the temporaries, and the work on chunks that turn out to be empty
 
 type Outputs = tuple[Float[Array, "tokens heads value_dim"], Pool[StateGroup]]
+type Path = Callable[[Pool[StateGroup], Batch], Outputs]
 
 
 def step(tokens: Tokens, pool: Pool[StateGroup], slots: Slots) -> Outputs:
@@ -51,15 +52,31 @@ def gated_delta(
         sequence, _, real = batch.places()
         return jnp.where(real[:, None, None], out[sequence], 0), pool
 
+    def prefill(pool: Pool[StateGroup], batch: Batch) -> Outputs:
+        precision = "highest" if qkv.dtype == jnp.float32 else None
+        return _prefill(tokens, pool, Slots.of(batch, pool, layer), batch, precision)
+
+    return by_kind(decode, prefill, pool, batch)
+
+
+def by_kind(decode: Path, prefill: Path, pool: Pool[StateGroup], batch: Batch) -> Outputs:
+    """Sends the sequences that decode down one path, and the others down the other."""
     if batch.max_query_len == 1:
         return decode(pool, batch)
     decodes, prompts = batch.split()
-    precision = "highest" if qkv.dtype == jnp.float32 else None
-    out, pool = _prefill(tokens, pool, Slots.of(prompts, pool, layer), prompts, precision)
+    out, pool = prefill(pool, prompts)
     if decodes is None:
         return out, pool
     first, pool = decode(pool, decodes)
-    return decodes.overlay(first, out), pool
+    return decodes.overlay(first.astype(out.dtype), out), pool
+
+
+def most_chunks(batch: Batch, size: int) -> int:
+    """That a batch of this shape can have, if each sequence has whole ones."""
+    seqs = batch.num_seqs
+    return min(
+        (batch.num_tokens + seqs * (size - 1)) // size, seqs * -(-batch.max_query_len // size)
+    )
 
 
 def next_history(x: Float[Array, "tokens channels"], history: History, batch: Batch) -> History:
@@ -96,10 +113,8 @@ def _inputs(
 def _prefill(
     tokens: Tokens, pool: Pool[StateGroup], slots: Slots, batch: Batch, precision: str | None
 ) -> Outputs:
-    size, seqs = min(batch.max_query_len, _CHUNK), batch.num_seqs
-    most = min(
-        (batch.num_tokens + seqs * (size - 1)) // size, seqs * -(-batch.max_query_len // size)
-    )
+    size = min(batch.max_query_len, _CHUNK)
+    most = most_chunks(batch, size)
     rounds = -(-most // _CHUNKS_AT_ONCE)
     count = -(-most // rounds)
 

@@ -22,11 +22,7 @@ def gated_delta(
         inputs = qkv[own], conv_weight, log_decay[own], beta[own]
         return xla.gated_delta(*inputs, pool, layer, batch, step)
 
-    if batch.max_query_len == 1:
-        return decode(pool, batch)
-    decodes, prompts = batch.split()
-    out, pool = prefill(qkv, conv_weight, log_decay, beta, pool, layer, prompts)
-    if decodes is None:
-        return out, pool
-    first, pool = decode(pool, decodes)
-    return decodes.overlay(first.astype(out.dtype), out), pool
+    def prompts(pool: Pool[StateGroup], batch: Batch) -> xla.Outputs:
+        return prefill(qkv, conv_weight, log_decay, beta, pool, layer, batch)
+
+    return xla.by_kind(decode, prompts, pool, batch)

@@ -4,11 +4,11 @@ from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from kv_layout import Batch
 from kv_layout.batch import locate, starts_of
+from pallas_kernels.gated_delta.xla import most_chunks
 
 CHUNK = 64  # the rows of one wgmma
 
@@ -26,11 +26,7 @@ class Chunks(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch) -> Self:
-        seqs, lens = batch.num_seqs, batch.query_lens
-        most = min(
-            (batch.num_tokens + seqs * (CHUNK - 1)) // CHUNK,
-            seqs * pl.cdiv(batch.max_query_len, CHUNK),
-        )
+        lens, most = batch.query_lens, most_chunks(batch, CHUNK)
         firsts = starts_of(-(-lens // CHUNK))
         owners, index, _ = locate(firsts, most)
         sizes = jnp.clip(lens[owners] - index * CHUNK, 0, CHUNK)
