@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array
@@ -73,6 +74,18 @@ def across(column: Array, columns: int) -> Array:
 def down(row: Array, rows: int) -> Array:
     """As `across`, of a value for each column."""
     return plgpu.layout_cast(lax.broadcast_in_dim(row, (rows, len(row)), [1]), plgpu.Layout.WGMMA)
+
+
+def product(a: Ref | Array, b: Ref, plus: Array | None = None) -> Array:
+    """`a @ b` on the tensor cores, in float32, once it has finished."""
+    if plus is not None:
+        return pl.run_state(lambda acc: plgpu.wgmma(acc, a, b))(plgpu.ACC.init(plus))
+
+    def from_zero(acc: Ref) -> Array:
+        plgpu.wgmma(acc, a, b)
+        return acc[...]
+
+    return pl.run_scoped(from_zero, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
 
 
 def store_transposed(ref: Ref, x: Array) -> None:

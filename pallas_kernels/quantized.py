@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, UInt8
 
 E4M3 = jnp.float8_e4m3fn
+MXFP4_BLOCK = 32  # codes that share an exponent
 _FP8_MAX = 448.0
 _MIN_SCALE = 2.0**-100  # of a row of zeros
 
@@ -32,7 +33,7 @@ class MXFP4(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.blocks.shape[:-2], self.blocks.shape[-2] * 32)
+        return (*self.blocks.shape[:-2], self.blocks.shape[-2] * MXFP4_BLOCK)
 
 
 Quantized = FP8 | MXFP4

@@ -15,9 +15,8 @@ from gemma4_yoco.layers.dense import Hidden, param
 from gemma4_yoco.stored import Stored
 from pallas_kernels.grouped_matmul.api import experts
 from pallas_kernels.matmul.xla import matmul
-from pallas_kernels.quantized import MXFP4
+from pallas_kernels.quantized import MXFP4, MXFP4_BLOCK
 
-MXFP4_BLOCK = 32
 _E2M1_RMS = 2.9  # over its sixteen values
 
 

@@ -1,5 +1,6 @@
 """What each sequence of a batch reads from a pool. Every layer of a group shares this work."""
 
+import math
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
@@ -14,6 +15,11 @@ from pallas_kernels.quantized import E4M3, FP8, dequantize
 def oldest_key(position: Int[Array, "*shape"], window: int | None) -> Int[Array, "*shape"]:
     """The first position that a query at `position` sees."""
     return position * 0 if window is None else jnp.maximum(position - (window - 1), 0)
+
+
+def sink_weight(sink: Array, peak: Array) -> Array:
+    """In a softmax whose largest score is `peak`, in units of log 2."""
+    return jnp.exp2(sink * math.log2(math.e) - peak)
 
 
 def read_kv(

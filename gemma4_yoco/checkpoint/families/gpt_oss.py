@@ -12,8 +12,8 @@ from gemma4_yoco.checkpoint.families.attention import (
 from gemma4_yoco.checkpoint.families.common import model_config
 from gemma4_yoco.checkpoint.fields import Fields
 from gemma4_yoco.config import ExpertsConfig, LayerConfig, ModelConfig
-from gemma4_yoco.layers.experts import MXFP4_BLOCK
 from gemma4_yoco.models.gpt_oss import GLU_LIMIT
+from pallas_kernels.quantized import MXFP4_BLOCK
 
 DEFAULTS = {
     "vocab_size": 201_088,

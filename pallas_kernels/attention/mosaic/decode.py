@@ -28,7 +28,7 @@ from pallas_kernels import hopper
 from pallas_kernels.attention.mosaic.merge import merge
 from pallas_kernels.attention.mosaic.ring import BLOCK, MASKED, Keys, Pieces, Ring
 from pallas_kernels.attention.mosaic.tuning import DecodePlan
-from pallas_kernels.attention.spans import Spans, oldest_key
+from pallas_kernels.attention.spans import Spans, oldest_key, sink_weight
 from pallas_kernels.hopper import (
     SWIZZLE_ROWS,
     SWIZZLED,
@@ -145,12 +145,7 @@ def _attend(
             def add_block(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
                 out, old_peak, totals = state
                 block, k = first_block + step, ring.acquire(2 * step)
-
-                def product(acc: Ref) -> Array:
-                    plgpu.wgmma(acc, k, q_smem.transpose((1, 0)))
-                    return acc[...]
-
-                scores = pl.run_scoped(product, plgpu.ACC(shape, jnp.float32)) * scale
+                scores = hopper.product(k, q_smem.transpose((1, 0))) * scale
                 ring.release(2 * step)
                 # Pair p is token p // per_token. Comparing in units of pairs needs no division.
                 age = iota(shape, 1) - (block * BLOCK - past + iota(shape, 0)) * per_token
@@ -166,11 +161,7 @@ def _attend(
 
                 v = ring.acquire(2 * step + 1)
                 pl.when(keys.overhangs(block))(lambda: keys.scrub(v, block))
-                out = pl.run_state(
-                    lambda acc: plgpu.wgmma(
-                        acc, v.transpose((1, 0)), weights_smem.transpose((1, 0))
-                    )
-                )(plgpu.ACC.init(out))
+                out = hopper.product(v.transpose((1, 0)), weights_smem.transpose((1, 0)), plus=out)
                 ring.release(2 * step + 1)
                 return out, peak, totals
 
@@ -188,7 +179,7 @@ def _attend(
 
             total = totals.sum(axis=0)
             if sinks_ref is not None:
-                total += jnp.exp2(sinks * math.log2(math.e) - peak)
+                total += sink_weight(sinks, peak)
             total = jnp.where(total == 0, 1.0, total)  # no keys: `peak` alone makes the weight 0
             out *= down(1 / total, dim)
             if finish:

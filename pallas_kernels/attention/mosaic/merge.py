@@ -3,7 +3,6 @@
 A few splits are added one by one. Many would take microseconds that way, and are a product.
 """
 
-import math
 from collections.abc import Sequence
 from functools import reduce
 
@@ -15,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import hopper
+from pallas_kernels.attention.spans import sink_weight
 from pallas_kernels.hopper import LANES, SWIZZLE_ROWS, SWIZZLED, Ref, div, load_vector
 
 TILE = 64  # the product takes a multiple of this many splits
@@ -114,15 +114,10 @@ def _as_a_product(
             hopper.store_transposed(weights_smem, weights)
             total = weights.astype(jnp.float32).sum(axis=0)
             if sinks is not None:
-                total += _sink_weight(sinks[head], peak)
-
-            def product(acc: Ref) -> Array:
-                operands = means_smem, weights_smem
-                plgpu.wgmma(acc, *(ref.transpose((1, 0)) for ref in operands))
-                return acc[...]
+                total += sink_weight(sinks[head], peak)
 
             plgpu.barrier_wait(landed)
-            weighted = pl.run_scoped(product, plgpu.ACC((_CHANNELS, SWIZZLE_ROWS), jnp.float32))
+            weighted = hopper.product(means_smem.transpose((1, 0)), weights_smem.transpose((1, 0)))
             mean = weighted / hopper.down(total, _CHANNELS)
             hopper.store_vector(target, mean.max(axis=1), out_smem)
 
@@ -150,9 +145,5 @@ def _mean(logs: Sequence[Array], vectors: Sequence[Array], sink: Array | None) -
     peak = reduce(jnp.maximum, logs)
     weights = [jnp.exp2(log - peak) for log in logs]
     total = reduce(jnp.add, weights)
-    total += 0 if sink is None else _sink_weight(sink, peak)
+    total += 0 if sink is None else sink_weight(sink, peak)
     return reduce(jnp.add, map(jnp.multiply, weights, vectors)) / total
-
-
-def _sink_weight(sink: Array, peak: Array) -> Array:
-    return jnp.exp2(sink * math.log2(math.e) - peak)

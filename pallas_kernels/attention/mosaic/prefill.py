@@ -27,7 +27,7 @@ from kv_layout import Pool
 from pallas_kernels import hopper
 from pallas_kernels.attention.mosaic.ring import BLOCK, MASKED, Keys, Pieces, Ring
 from pallas_kernels.attention.mosaic.tuning import Buffers
-from pallas_kernels.attention.spans import Spans, oldest_key
+from pallas_kernels.attention.spans import Spans, oldest_key, sink_weight
 from pallas_kernels.hopper import SWIZZLE_ROWS, SWIZZLED, Ref, div, iota, rem
 
 _ROWS = 64  # of one wgmma
@@ -163,9 +163,7 @@ def attend(
                     pl.when(wg == 0)(lambda: keys.scrub(v, block))
                     meet()
 
-                out = pl.run_state(
-                    lambda acc: plgpu.wgmma(acc, weights, v.at[:, pl.ds(left, width)])
-                )(plgpu.ACC.init(out))
+                out = hopper.product(weights, v.at[:, pl.ds(left, width)], plus=out)
                 ring.release(2 * step + 1)
                 return _Softmax(out, peak, total)
 
@@ -179,7 +177,7 @@ def attend(
             )
             _, (out, peak, total) = for_each_block(add_block, empty)
             if sinks is not None:
-                total += jnp.exp2(sinks[head] * math.log2(math.e) - peak)
+                total += sink_weight(sinks[head], peak)
 
             if by_channel and not exchanges:
                 meet()  # the other may still be reading this half of the queries

@@ -19,11 +19,10 @@ from pallas_kernels.gated_delta.mosaic.chunks import CHUNK, Chunks
 from pallas_kernels.gated_delta.mosaic.tiles import (
     OPERAND,
     operand_buffer,
-    product,
     publish,
     spread,
 )
-from pallas_kernels.hopper import Ref, div, iota
+from pallas_kernels.hopper import Ref, div, iota, product
 
 _SQUARE = (CHUNK, CHUNK)
 

@@ -16,9 +16,9 @@ from jaxtyping import Array, Float
 from kv_layout import Pool, StateGroup
 from pallas_kernels import hopper
 from pallas_kernels.gated_delta.mosaic.chunks import CHUNK, Chunks
-from pallas_kernels.gated_delta.mosaic.tiles import operand_buffer, product, publish, spread
+from pallas_kernels.gated_delta.mosaic.tiles import operand_buffer, publish, spread
 from pallas_kernels.gated_delta.slots import Slots
-from pallas_kernels.hopper import Ref, div, rem
+from pallas_kernels.hopper import Ref, div, product, rem
 
 _COLUMNS = 64
 _STAGES = 2  # of 64 KiB at the largest state: a third would not fit

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
@@ -28,14 +27,3 @@ def publish(ref: Ref, x: Array) -> None:
     """From registers to shared memory, ready for a copy or a wgmma."""
     ref[...] = x.astype(ref.dtype)
     plgpu.commit_smem()
-
-
-def product(a: Ref | Array, b: Ref, plus: Array | None = None) -> Float[Array, "rows columns"]:
-    if plus is not None:
-        return pl.run_state(lambda acc: plgpu.wgmma(acc, a, b))(plgpu.ACC.init(plus))
-
-    def from_zero(acc: Ref) -> Array:
-        plgpu.wgmma(acc, a, b)
-        return acc[...]
-
-    return pl.run_scoped(from_zero, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))

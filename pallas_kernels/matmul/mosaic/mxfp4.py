@@ -1,4 +1,4 @@
-"""MXFP4 to bfloat16 in registers, at about two instructions a weight.
+"""MXFP4 to bfloat16 in registers, at under three instructions a weight.
 
 Each lane takes a word of eight codes, and converts two at a time, one in each half of a register.
 Pallas cannot treat a register so, and the conversion is written out here.
@@ -16,8 +16,8 @@ from jax.extend.mlir.dialects import arith
 from jaxtyping import Array, Float
 
 from pallas_kernels.hopper import Ref
+from pallas_kernels.quantized import MXFP4_BLOCK
 
-BLOCK = 32  # codes that share an exponent
 _STORED = plgpu.Layout.WGMMA_8BIT  # each lane has four bytes in a row
 _PER_ROW = plgpu.Layout.WGMMA.reduce(1)
 
@@ -29,7 +29,7 @@ REMAINDER = 2.0 ** (126 - _HEADROOM)
 
 def arrange(x: Float[Array, "rows inputs"]) -> Float[Array, "rows inputs"]:
     """Into the order that `convert` gives: of a block's codes, every fourth from each start."""
-    return x.reshape(len(x), -1, BLOCK // 4, 4).swapaxes(2, 3).reshape(x.shape)
+    return x.reshape(len(x), -1, MXFP4_BLOCK // 4, 4).swapaxes(2, 3).reshape(x.shape)
 
 
 def pairs(word: Any) -> list[Any]:
@@ -62,7 +62,7 @@ def convert(stored: Ref, exponents: Ref, strip: Array) -> Float[Array, "64 64"]:
 @plgpu.inline_mgpu(
     arg_types=(_STORED, _PER_ROW, _PER_ROW),
     return_type=plgpu.ShapeDtypeStruct(
-        (64, 2 * BLOCK), jnp.dtype(jnp.bfloat16), plgpu.Layout.WGMMA
+        (64, 2 * MXFP4_BLOCK), jnp.dtype(jnp.bfloat16), plgpu.Layout.WGMMA
     ),
 )
 def _convert(_: Any, stored: Any, *exponents: Any) -> Any:
@@ -81,5 +81,5 @@ def _convert(_: Any, stored: Any, *exponents: Any) -> Any:
         scale = as_halves(scale_pair(as_word(exponents[block].registers.flat[row])))
         for n, pair in enumerate(pairs(as_word(words[block, row]))):
             out[block, n, row] = arith.mulf(as_halves(pair), scale)
-    registers = out.reshape(mgpu.WGMMA_LAYOUT.registers_shape((64, 2 * BLOCK)))
+    registers = out.reshape(mgpu.WGMMA_LAYOUT.registers_shape((64, 2 * MXFP4_BLOCK)))
     return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)

@@ -17,12 +17,12 @@ from jaxtyping import Array, Float
 from pallas_kernels import hopper
 from pallas_kernels.hopper import Ref
 from pallas_kernels.matmul.mosaic import mxfp4
-from pallas_kernels.quantized import MXFP4, Quantized
+from pallas_kernels.quantized import MXFP4, MXFP4_BLOCK, Quantized
 
 TILE = 64  # outputs
 STRIP = 64  # inputs that are converted at a time
 
-type Place = tuple[Array | int, Array | int]  # an expert, and a tile of its outputs
+type Place = tuple[Array | int, Array]  # an expert, and a tile of its outputs
 
 
 @jax.tree_util.register_dataclass
@@ -78,7 +78,7 @@ class Weights:
     @property
     def exponent_bytes(self) -> int:
         """Of one tile."""
-        return self.matrices * TILE * self.inputs // mxfp4.BLOCK if self.packed else 0
+        return self.matrices * TILE * self.inputs // MXFP4_BLOCK if self.packed else 0
 
     def arrange(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows inputs"]:
         return mxfp4.arrange(x) if self.packed else x
