@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -21,9 +22,10 @@ SMS = 132
 LANES = 128  # of a warpgroup
 MAX_COPY_WIDTH = 256  # TMA's limit on each side of a box
 SWIZZLE_ROWS = 8
+STRIP = 64  # bfloat16 columns of a swizzle tile
 
 
-def tiled(rows: int, columns: int = 64) -> Any:
+def tiled(rows: int, columns: int = STRIP) -> Any:
     return plgpu.TilingTransform((rows, columns))  # type: ignore[abstract]
 
 
@@ -36,16 +38,15 @@ def swizzled(dtype: DTypeLike, row_bytes: int = 128) -> tuple[Any, Any]:
 SWIZZLED = swizzled(jnp.bfloat16)
 
 
-def kernel(
-    body: Callable[..., None], *, grid: dict[str, int], infer_layouts: bool = True, **options: Any
-) -> Any:
+def kernel(body: Callable[..., None], *, grid: dict[str, int], **options: Any) -> Any:
     """`plgpu.kernel` over a named grid, with approximate exponentials and divisions.
 
-    A long, unrolled body that names its own layouts lowers ten times faster without inference.
+    The body names its own layouts. Inferring them would double the time that lowering takes.
     """
-    semantics = plgpu.LoweringSemantics.Warpgroup if infer_layouts else plgpu.LoweringSemantics.Lane
     params = plgpu.CompilerParams(
-        approx_math=True, reduction_scratch_bytes=1024, lowering_semantics=semantics
+        approx_math=True,
+        reduction_scratch_bytes=1024,
+        lowering_semantics=plgpu.LoweringSemantics.Lane,
     )
     return plgpu.kernel(
         body, grid=tuple(grid.values()), grid_names=tuple(grid), compiler_params=params, **options
@@ -100,12 +101,12 @@ def copy_run(source: Ref, target: Ref, landed: Ref) -> None:
     plgpu.copy_gmem_to_smem(source, target, landed, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
 
-def store_vector(target: Ref, x: Array, stage: Ref) -> None:
-    """A reduced tile is too scattered over the lanes to go straight to global memory."""
-    stage[...] = x.astype(stage.dtype)
-    plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(stage, target)
-    plgpu.wait_smem_to_gmem(0)
+def store_small(ref: Ref, x: Array) -> None:
+    """A few values a lane, in any layout. Staging them for a better pattern would take longer."""
+    if jax.__version_info__ < (0, 12):
+        ref[...] = x.astype(ref.dtype)
+    else:
+        plgpu.store(ref, x.astype(ref.dtype), optimized=False)
 
 
 def load_vector(ref: Ref) -> Array:

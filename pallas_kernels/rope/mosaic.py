@@ -96,7 +96,6 @@ def rotate_and_write(
     (q,) = hopper.kernel(
         rotate_and_write,
         grid={"block": tokens * runs},  # CUDA's other axes end at 65,535
-        infer_layouts=False,
         out_type=(jax.ShapeDtypeStruct((tokens, heads, dim), jnp.bfloat16) if heads else None,),
     )(qkv, rotation, places, (q_norm, k_norm))
     if slabs is None:

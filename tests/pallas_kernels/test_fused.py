@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 from kv_layout import Layout
-from pallas_kernels import Backend
+from pallas_kernels import Backend, eviction
 from pallas_kernels.matmul.api import gated_matmul, matmul, normed_matmul
 from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.matmul.mosaic import many_rows
+from pallas_kernels.matmul.mosaic.products import products
+from pallas_kernels.matmul.mosaic.weights import Weights
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.reference import Normed, Residual
 from pallas_kernels.rope import mosaic as rope_kernel
@@ -234,6 +236,22 @@ def test_a_kernel_has_one_hash_in_every_program_so_that_it_is_compiled_once(norm
         return re.search(r'kernel_hash = "(.*?)", ', text)[1]
 
     assert kernel_hash(2) == kernel_hash(2) != kernel_hash(3)
+
+
+@pytest.mark.parametrize(("rows", "hinted"), [(8, True), (128, False)])
+def test_weights_that_are_read_once_are_the_first_to_leave_the_l2_cache(monkeypatch, rows, hinted):
+    weight, _ = random_weight("fp8", (128, 256), np.random.default_rng(0))
+
+    def kernel_hash():
+        x = jax.ShapeDtypeStruct((1, rows, 256), jnp.bfloat16)
+        traced = jax.jit(lambda x: products(x, Weights.of(weight))).trace(x)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        return re.search(r'kernel_hash = "(.*?)", ', text)[1]
+
+    monkeypatch.setattr(eviction, "_EVICT_FIRST", 0)
+    other_policy = kernel_hash()
+    monkeypatch.undo()
+    assert (kernel_hash() != other_policy) == hinted
 
 
 @pytest.mark.parametrize(("inputs", "kernels"), [(32768, 1), (53248, 0)])

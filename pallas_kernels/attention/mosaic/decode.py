@@ -98,7 +98,6 @@ def _attend(
     count = 1 if tiles is None else tiles.shape[2]
     pairs = count * rows
     window, shape = pool.group.window, (BLOCK, pairs)
-    sinks, group = finish or (None, pairs)
 
     def decode_attention(
         q_ref: Ref,
@@ -113,24 +112,28 @@ def _attend(
         q_smem: Ref,
         q_landed: Ref,
         weights_smem: Ref,
-        stage: Ref,
+        heads_smem: Ref,
         ring: Ring,
     ) -> None:
         wg, i, head, split = map(lax.axis_index, ("wg", "sequence", "head", "split"))
         end = spans.ends[i]
         past = end - (spans.starts[i + 1] - spans.starts[i])
         first = oldest_key(past, window)
-        keys = Keys(pool, pieces, spans.table.at[i], layer_ref[0], head, first, end)
+        keys = Keys(pool, pieces, spans.table.at[i], layer_ref[0], head, first, end, once=True)
         blocks = jnp.where(past < end, div(end + BLOCK - 1, BLOCK) - div(first, BLOCK), 0)
         before = div(blocks * split, plan.splits)
         steps = div(blocks * (split + 1), plan.splits) - before
         first_block = div(first, BLOCK) + before
 
+        def block_at(step: Array) -> Array:
+            """The last goes first, so that it is scrubbed while the others are on their way."""
+            return first_block + jnp.where(step == 0, steps, step) - 1
+
         @pl.when(wg > 0)
         def _load() -> None:
             if plan.buffers.loaders > 1:
                 plgpu.set_max_registers(120, action="decrease")
-            pl.loop(0, steps)(lambda step: ring.load(step, keys, first_block + step))
+            pl.loop(0, steps)(lambda step: ring.load(step, keys, block_at(step)))
             ring.drain(steps)
 
         @pl.when(wg == 0)
@@ -144,7 +147,7 @@ def _attend(
 
             def add_block(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
                 out, old_peak, totals = state
-                block, k = first_block + step, ring.acquire(2 * step)
+                block, k = block_at(step), ring.acquire(2 * step)
                 scores = hopper.product(k, q_smem.transpose((1, 0))) * scale
                 ring.release(2 * step)
                 # Pair p is token p // per_token. Comparing in units of pairs needs no division.
@@ -171,8 +174,8 @@ def _attend(
                 plgpu.layout_cast(jnp.full(pairs, MASKED, jnp.float32), layout.reduce(0)),
                 plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout),
             )
-            if sinks_ref is not None:
-                own = sinks_ref.at[pl.ds(div(head * group, pairs) * pairs, pairs)]
+            if finish and sinks_ref is not None:
+                own = sinks_ref.at[pl.ds(div(head * finish.group, pairs) * pairs, pairs)]
                 sinks = plgpu.load(own, layout=layout.reduce(0), optimized=False)
             plgpu.barrier_wait(q_landed)
             out, peak, totals = lax.fori_loop(0, steps, add_block, empty)
@@ -182,17 +185,15 @@ def _attend(
                 total += sink_weight(sinks, peak)
             total = jnp.where(total == 0, 1.0, total)  # no keys: `peak` alone makes the weight 0
             out *= down(1 / total, dim)
-            if finish:
-                column = iota(out.shape, 1) - rem(head * group, pairs)
-                for own in range(group):
-                    stage[own] = jnp.where(column == own, out, 0).sum(axis=1).astype(q.dtype)
+            if finish:  # q_smem is tiled, and a copy cannot take part of a tile
+                out = plgpu.layout_cast(out.astype(q.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+                hopper.store_small(heads_smem.transpose((1, 0)), out)
                 plgpu.commit_smem()
-                plgpu.copy_smem_to_gmem(stage, means_ref.at[i, head, split])
+                means = heads_smem.at[pl.ds(rem(head * finish.group, pairs), finish.group)]
             else:
-                stage[...] = peak + jnp.log2(total)
-                store_transposed(q_smem, out)
-                plgpu.copy_smem_to_gmem(q_smem, means_ref.at[i, head, split])
-                plgpu.copy_smem_to_gmem(stage, log_weights_ref.at[i, head, split])
+                hopper.store_small(log_weights_ref.at[i, head, split], peak + jnp.log2(total))
+                store_transposed(means := q_smem, out)
+            plgpu.copy_smem_to_gmem(means, means_ref.at[i, head, split])
             plgpu.wait_smem_to_gmem(0)
 
     grid = (seqs, kv_heads, plan.splits)
@@ -200,18 +201,16 @@ def _attend(
         decode_attention,
         grid=dict(zip(("sequence", "head", "split"), grid, strict=True)),
         out_type=(
-            jax.ShapeDtypeStruct((*grid, group, dim), q.dtype),
+            jax.ShapeDtypeStruct((*grid, finish.group if finish else pairs, dim), q.dtype),
             None if finish else jax.ShapeDtypeStruct((*grid, pairs), jnp.float32),
         ),
         scratch_types={
             "q_smem": plgpu.SMEM((pairs, dim), q.dtype, transforms=SWIZZLED),
             "q_landed": plgpu.Barrier(num_arrivals=count),
             "weights_smem": plgpu.SMEM((pairs, BLOCK), q.dtype, transforms=SWIZZLED),
-            "stage": plgpu.SMEM((group, dim), q.dtype)
-            if finish
-            else plgpu.SMEM((pairs,), jnp.float32),
+            "heads_smem": plgpu.SMEM((pairs, dim), q.dtype) if finish else None,
             "ring": plan.buffers.ring(pool, readers=1),
         },
         num_threads=1 + plan.buffers.loaders,
         thread_name="wg",
-    )(q, tiles, Pieces.of(pool), layer[None], spans, sinks)
+    )(q, tiles, Pieces.of(pool), layer[None], spans, finish and finish.sinks)

@@ -19,13 +19,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from kv_layout import Pool
-from pallas_kernels import hopper
+from pallas_kernels import eviction, hopper
 from pallas_kernels.attention.mosaic.ring import BLOCK, Keys, Ring
-from pallas_kernels.hopper import MAX_COPY_WIDTH, SWIZZLED, Ref, div, rem
+from pallas_kernels.hopper import MAX_COPY_WIDTH, STRIP, SWIZZLED, Ref, div, rem
 from pallas_kernels.quantized import E4M3
 
-_STRIP = 64  # channels that are converted at a time, and the bytes in a row of a swizzle tile
-_COPY_ALIGNMENT = 32  # float32 scales: a copy lands on a multiple of 128 bytes
+_COPY_ALIGNMENT = 32  # float32 scales: a copy moves, and lands on, a multiple of 128 bytes
 
 
 @jax.tree_util.register_dataclass
@@ -40,7 +39,7 @@ class ConvertingRing(Ring):
     def with_stages(cls, pool: Pool, slots: int, stages: int, readers: int, loaders: int) -> Self:
         dim, rows = pool.group.head_dim, min(pool.page_size, BLOCK)
         width, pieces = min(dim, MAX_COPY_WIDTH), BLOCK // rows
-        transforms = hopper.swizzled(pool.data.dtype, _STRIP)
+        transforms = hopper.swizzled(pool.data.dtype, STRIP)
         return cls(
             plgpu.SMEM((slots, BLOCK, dim), jnp.bfloat16, transforms=SWIZZLED),
             plgpu.Barrier(num_barriers=slots),
@@ -79,11 +78,13 @@ class ConvertingRing(Ring):
         def _(index: Array) -> None:
             slot, item, part = self._place(stage := count * step + index)
             channels = pl.ds(part * width, width)
-            copy = partial(plgpu.copy_gmem_to_smem, barrier=self.landed.at[slot])
+            landed = self.landed.at[slot]
             for i, piece in enumerate(pieces):
                 piece += rem(item, 2) * keys.value_offset
-                copy(values.at[piece, :, channels], self.stages.at[slot, pl.ds(i * rows, rows)])
-                copy(scales.at[piece], self.scales.at[slot, pl.ds(i * pitch, rows)])
+                target = self.stages.at[slot, pl.ds(i * rows, rows)]
+                eviction.copy(values.at[piece, :, channels], target, landed, once=keys.once)
+                target = self.scales.at[slot, pl.ds(i * pitch, pitch)]
+                plgpu.copy_gmem_to_smem(scales.at[pl.ds(piece * rows, pitch)], target, landed)
             oldest = stage - (self._depth - 1)
             pl.when(oldest >= 0)(partial(self._convert, oldest))
 
@@ -101,22 +102,22 @@ class ConvertingRing(Ring):
         slot = rem(item, self.slots)
         pl.when(part == 0)(partial(self.await_free, item))
         plgpu.barrier_wait(self.landed.at[source])
-        scales = lax.broadcast_in_dim(self._row_scales(source), (BLOCK, _STRIP), [0])
+        scales = lax.broadcast_in_dim(self._row_scales(source), (BLOCK, STRIP), [0])
 
         def read(column: int) -> Array:
-            strip = self.stages.at[source, :, pl.ds(column, _STRIP)]
+            strip = self.stages.at[source, :, pl.ds(column, STRIP)]
             return lax.bitcast_convert_type(plgpu.load(strip, layout=plgpu.Layout.WGMMA), E4M3)
 
         # No load can move past a store. Decode's loaders have the registers to read two first.
-        for columns in batched(range(0, width, _STRIP), self.loaders):
+        for columns in batched(range(0, width, STRIP), self.loaders):
             for column, values in [(column, read(column)) for column in columns]:
                 values = (values.astype(jnp.float32) * scales).astype(self.buffers.dtype)
-                self.buffers[slot, :, pl.ds(part * width + column, _STRIP)] = values
+                self.buffers[slot, :, pl.ds(part * width + column, STRIP)] = values
         plgpu.commit_smem()
         pl.when(part == self._parts - 1)(partial(plgpu.barrier_arrive, self.filled.at[slot]))
 
     def _row_scales(self, source: Array) -> Float[Array, " keys"]:
-        """Small pages' scales land with gaps. Each page's are read shifted into place."""
+        """A small page's scales land with others after them, and are read shifted into place."""
         pieces = self.scales.shape[1] // _COPY_ALIGNMENT
         rows = BLOCK // pieces
 

@@ -20,12 +20,11 @@ from jaxlib.mlir.dialects import llvm, nvvm
 from jaxtyping import Array
 
 from pallas_kernels.attention.mosaic.ring import BLOCK, Keys, Ring
-from pallas_kernels.hopper import LANES, SWIZZLE_ROWS, SWIZZLED, Ref, div, rem
+from pallas_kernels.hopper import LANES, STRIP, SWIZZLE_ROWS, SWIZZLED, Ref, div, rem
 
-_STRIP = 64  # channels in a row of a swizzle tile
 _CHUNK = 8  # channels in one lane's copy
-_CHUNKS = _STRIP // _CHUNK
-_TILE = SWIZZLE_ROWS * _STRIP
+_CHUNKS = STRIP // _CHUNK
+_TILE = SWIZZLE_ROWS * STRIP
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 _READ_ONLY: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 12) else {}
 _SOURCE = plgpu.RefType(**_READ_ONLY)
@@ -72,11 +71,11 @@ class GatheringRing(Ring):
 def gather(source: Ref, source_row: Callable[[Array], Array], target: Ref) -> None:
     """Starts to fill each row of a swizzled buffer from a row of `source`, counted through it."""
     (rows, dim), lane = target.shape, _lane()
-    chunk, strips = rem(lane, _CHUNKS), dim // _STRIP
+    chunk, strips = rem(lane, _CHUNKS), dim // STRIP
     own = [div(lane, _CHUNKS) + first for first in range(0, rows, LANES // _CHUNKS)]
     for row, origin in [(row, source_row(row)) for row in own]:
         line = rem(row, SWIZZLE_ROWS)
-        place = div(row, SWIZZLE_ROWS) * strips * _TILE + line * _STRIP + (chunk ^ line) * _CHUNK
+        place = div(row, SWIZZLE_ROWS) * strips * _TILE + line * STRIP + (chunk ^ line) * _CHUNK
         _copy_chunks(source, origin, chunk * _CHUNK, target, place)
     _commit()
 
@@ -108,8 +107,8 @@ def _copy_chunks(_: Any, source: Any, row: Any, channel: Any, target: Any, place
     origin = advanced(advanced(utils.memref_ptr(source), row, dim), channel)
     origin = llvm.addrspacecast(ir.Type.parse("!llvm.ptr<1>"), origin)
     home = advanced(utils.memref_ptr(target), place)
-    for strip in range(dim // _STRIP):
-        ends = advanced(home, strip * _TILE), advanced(origin, strip * _STRIP)
+    for strip in range(dim // STRIP):
+        ends = advanced(home, strip * _TILE), advanced(origin, strip * STRIP)
         nvvm.cp_async_shared_global(*ends, 2 * _CHUNK, nvvm.LoadCacheModifierKind.CG)
 
 

@@ -57,7 +57,6 @@ def _one_by_one(
     return hopper.kernel(
         merge_splits,
         grid={"token": tokens, "head": heads},
-        infer_layouts=False,
         out_type=jax.ShapeDtypeStruct((tokens, heads, dim), means.dtype),
     )(means, log_weights, sequences, columns, sinks)
 
@@ -91,7 +90,6 @@ def _as_a_product(
         means_smem: Ref,
         landed: Ref,
         weights_smem: Ref,
-        out_smem: Ref,
     ) -> None:
         token, head, part = map(lax.axis_index, ("token", "head", "part"))
         sequence, column = sequences[token], columns[token, head]
@@ -100,7 +98,7 @@ def _as_a_product(
         @pl.when(sequence < 0)
         def _() -> None:
             zeros = plgpu.layout_cast(jnp.zeros(_CHANNELS, out.dtype), per_row)
-            hopper.store_vector(target, zeros, out_smem)
+            hopper.store_small(target, zeros)
 
         @pl.when(sequence >= 0)
         def _() -> None:
@@ -119,18 +117,16 @@ def _as_a_product(
             plgpu.barrier_wait(landed)
             weighted = hopper.product(means_smem.transpose((1, 0)), weights_smem.transpose((1, 0)))
             mean = weighted / hopper.down(total, _CHANNELS)
-            hopper.store_vector(target, mean.max(axis=1), out_smem)
+            hopper.store_small(target, mean.max(axis=1))
 
     return hopper.kernel(
         merge_splits,
         grid={"token": tokens, "head": heads, "part": dim // _CHANNELS},
-        infer_layouts=False,
         out_type=jax.ShapeDtypeStruct((tokens, heads, dim), means.dtype),
         scratch_types={
             "means_smem": plgpu.SMEM((splits, _CHANNELS), means.dtype, transforms=SWIZZLED),
             "landed": plgpu.Barrier(),
             "weights_smem": plgpu.SMEM((SWIZZLE_ROWS, splits), means.dtype, transforms=SWIZZLED),
-            "out_smem": plgpu.SMEM((_CHANNELS,), means.dtype),
         },
     )(
         means.reshape(-1, means.shape[3] * dim),

@@ -142,7 +142,7 @@ def attend(
                     ours = rem(step + wg, 2)
                     halves[ours] = scores
                     meet()
-                    scores += halves[1 - ours]
+                    scores += plgpu.load(halves.at[1 - ours], layout=plgpu.Layout.WGMMA)
                 return scores
 
             def add_block(
@@ -194,6 +194,7 @@ def attend(
     members = jnp.stack(  # each tile's range of sequences
         [jnp.sum(spans.starts[1:] <= edges[:-1], 1), jnp.sum(spans.starts[:-1] < edges[1:], 1)]
     )
+    halves = plgpu.SMEM((2, *_SCORES), jnp.float32, transforms=hopper.swizzled(jnp.float32))
     out = hopper.kernel(
         prefill_attention,
         grid={"block": tiles * heads},
@@ -202,7 +203,7 @@ def attend(
             "q_smem": plgpu.SMEM((2, _ROWS, width), q.dtype, transforms=SWIZZLED),
             "q_landed": plgpu.Barrier(num_arrivals=2),
             "ring": buffers.ring(pool, readers=2),
-            "halves": plgpu.SMEM((2, *_SCORES), jnp.float32) if exchanges else None,
+            "halves": halves if exchanges else None,
             "meeting": plgpu.Barrier(num_arrivals=2),
         },
         num_threads=3,

@@ -16,7 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from kv_layout import Pool
-from pallas_kernels.hopper import SWIZZLED, Ref, div, iota, rem
+from pallas_kernels import eviction
+from pallas_kernels.hopper import STRIP, SWIZZLED, Ref, div, iota, rem
 
 BLOCK = 64
 MASKED = -1e30  # the running maximum of a row that has seen no key; finite, so that it cancels
@@ -26,12 +27,12 @@ class Pieces(NamedTuple):
     """The pool as the runs of rows that one copy moves: a head's page, or one block of it."""
 
     values: Ref  # [pieces, rows, dim]
-    scales: Ref  # [pieces, rows], or None
+    scales: Ref  # [pieces * rows], or None
 
     @classmethod
     def of(cls, pool: Pool) -> Self:
         values = pool.data.reshape(-1, min(pool.page_size, BLOCK), pool.group.head_dim)
-        return cls(values, None if pool.scales is None else pool.scales.reshape(values.shape[:2]))
+        return cls(values, None if pool.scales is None else pool.scales.reshape(-1))
 
     @property
     def rows(self) -> int:
@@ -48,6 +49,7 @@ class Keys(NamedTuple):
     head: Array
     first: Array
     end: Array
+    once: bool = False  # no other thread block reads them
 
     def piece(self, position: Array) -> Array:
         """The piece that holds this key, or the nearest one: other pages may not exist."""
@@ -67,11 +69,14 @@ class Keys(NamedTuple):
 
     def scrub(self, values: Ref, block: Array) -> None:
         """Zeroes a block's values outside the keys. They may be NaN, and 0 x NaN is NaN."""
-        position = block * BLOCK + iota((BLOCK, 64), 0)
+        position = block * BLOCK + iota((BLOCK, STRIP), 0)
         keep = (position >= self.first) & (position < self.end)
-        for column in range(0, values.shape[1], 64):
-            tile = values.at[:, pl.ds(column, 64)]
+
+        @pl.loop(0, values.shape[1] // STRIP)
+        def _(strip: Array) -> None:
+            tile = values.at[:, pl.ds(strip * STRIP, STRIP)]
             tile[...] = jnp.where(keep, tile[...], 0)
+
         plgpu.commit_smem()
 
 
@@ -120,10 +125,11 @@ class Ring:
             slot = rem(item, self.slots)
             self.await_free(item)
             for start, piece in pieces.items():
-                plgpu.copy_gmem_to_smem(
+                eviction.copy(
                     keys.pieces.values.at[piece + offset],
                     self.buffers.at[slot, pl.ds(start, rows)],
                     self.filled.at[slot],
+                    once=keys.once,
                 )
 
     def drain(self, steps: Array) -> None:

@@ -91,7 +91,6 @@ def convolve(
         return hopper.kernel(
             gated_delta_convolve,
             grid={"chunk": count, "head": heads},
-            infer_layouts=False,
             out_type=jax.ShapeDtypeStruct((count, heads, *shape), OPERAND),
             scratch_types={
                 "window": plgpu.SMEM((lead + CHUNK, dim + _SKEW), x.dtype),

@@ -89,7 +89,6 @@ def factorize(
     factors = hopper.kernel(
         gated_delta_factors,
         grid={"chunk": count, "head": heads},
-        infer_layouts=False,
         out_type=[jax.ShapeDtypeStruct((count, heads, n, CHUNK), OPERAND) for n in (CHUNK, dim)],
         scratch_types={
             "q": operand_buffer(CHUNK, dim),

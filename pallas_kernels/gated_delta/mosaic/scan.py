@@ -109,7 +109,6 @@ def scan(
             "head": group.heads,
             "part": group.value_dim // _COLUMNS,
         },
-        infer_layouts=False,
         out_type=jax.ShapeDtypeStruct(shape, jnp.bfloat16),
         scratch_types={
             "stages": Operands(

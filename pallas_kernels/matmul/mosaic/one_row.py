@@ -45,7 +45,6 @@ def product(
         buffers: Buffers,
         row: Ref,
         ready: Ref,
-        out_smem: Ref,
     ) -> None:
         tile, split = map(lax.axis_index, ("tile", "split"))
         stream = Stream(plan, buffers, weights, (0, tile))
@@ -77,7 +76,7 @@ def product(
 
         def store(product: Float[Array, "tile rows"]) -> None:
             target = out_ref.at[split, 0, pl.ds(tile * TILE, TILE)]
-            hopper.store_vector(target, product.max(axis=1), out_smem)  # of 8 equals
+            hopper.store_small(target, product.max(axis=1))  # of 8 equals
 
         if plan.warpgroups == 1:
             fill_row()
@@ -89,7 +88,6 @@ def product(
     return hopper.kernel(
         one_row_matmul,
         grid={"tile": weights.outputs // TILE, "split": plan.splits},
-        infer_layouts=False,
         out_type=(
             jax.ShapeDtypeStruct((plan.splits, 1, weights.outputs), dtype),
             norm.results(x) if isinstance(x, Normed) else None,
@@ -98,7 +96,6 @@ def product(
             Buffers.of(plan, SWIZZLE_ROWS, weights, copies_x=False),
             plgpu.SMEM((weights.inputs,), x.dtype),
             plgpu.Barrier(),
-            plgpu.SMEM((TILE,), dtype),
         ],
         **({"num_threads": plan.warpgroups, "thread_name": "wg"} if plan.warpgroups > 1 else {}),
     )(x, weights)

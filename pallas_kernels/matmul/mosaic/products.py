@@ -9,10 +9,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import hopper
-from pallas_kernels.hopper import Ref
+from pallas_kernels.hopper import STRIP, Ref
 from pallas_kernels.matmul.mosaic import tuning
 from pallas_kernels.matmul.mosaic.stream import Buffers, Combine, Stream
-from pallas_kernels.matmul.mosaic.weights import STRIP, TILE, Weights
+from pallas_kernels.matmul.mosaic.weights import TILE, Weights
 
 
 def suits(outputs: int, inputs: int) -> bool:
@@ -59,7 +59,6 @@ def products(
         few_row_matmul,
         grid={"rows": row_tiles, **grid} if row_tiles > 1 else grid,
         out_type=jax.ShapeDtypeStruct((plan.splits, row_tiles * rows, weights.outputs), dtype),
-        infer_layouts=not weights.packed,  # which fails on a column of exponents
         scratch_types=[
             Buffers.of(plan, rows, weights, copies_x=True),
             plgpu.SMEM((rows, TILE), dtype, transforms=hopper.swizzled(dtype)),

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels.hopper import SWIZZLED, Ref, div, rem, swizzled
-from pallas_kernels.matmul.mosaic.tuning import Plan
+from pallas_kernels.matmul.mosaic.tuning import MAX_ROWS, Plan
 from pallas_kernels.matmul.mosaic.weights import TILE, Place, Weights
 
 type Combine = Callable[[Array, Array], Array]  # a gate's product and an up's
@@ -116,7 +116,8 @@ class Stream:
 
     def _load(self, step: Array) -> None:
         x, stage, filled = (buffer.at[self._slot(step)] for buffer in self._buffers[:3])
-        self._weights.load(self._place, self._first + step, stage, filled)
+        once = x.shape[0] < MAX_ROWS  # or other tiles of rows are likely to want these weights
+        self._weights.load(self._place, self._first + step, stage, filled, once=once)
         if self._x is not None:
             plgpu.copy_gmem_to_smem(self._x.at[:, self._inputs(step)], x, filled)
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from pallas_kernels.hopper import SMS, SWIZZLE_ROWS
-from pallas_kernels.matmul.mosaic.weights import STRIP, TILE, Weights
+from pallas_kernels.hopper import SMS, STRIP, SWIZZLE_ROWS
+from pallas_kernels.matmul.mosaic.weights import TILE, Weights
 
 FEW_ROWS = 32  # beyond this, each block's reading of `x` rivals its reading of the weights
 MAX_ROWS = 128  # in a tile: a gate's and an up's accumulators then take half the registers

@@ -14,13 +14,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels import hopper
-from pallas_kernels.hopper import Ref
+from pallas_kernels import eviction, hopper
+from pallas_kernels.hopper import STRIP, Ref
 from pallas_kernels.matmul.mosaic import mxfp4
 from pallas_kernels.quantized import MXFP4, MXFP4_BLOCK, Quantized
 
 TILE = 64  # outputs
-STRIP = 64  # inputs that are converted at a time
 
 type Place = tuple[Array | int, Array]  # an expert, and a tile of its outputs
 
@@ -91,18 +90,18 @@ class Weights:
         transforms = hopper.swizzled(dtype, min(self._width(STRIP) * dtype.itemsize, 128))
         return plgpu.SMEM((stages, self.matrices, TILE, width), dtype, transforms=transforms)
 
-    def load(self, place: Place, block: Array, stage: Ref, filled: Ref) -> None:
+    def load(self, place: Place, block: Array, stage: Ref, filled: Ref, *, once: bool) -> None:
         width = stage.shape[2]
         if not self.interleaved:
             expert, tile = place
             own = pl.ds(expert * self.matrices, self.matrices), pl.ds(tile * TILE, TILE)
             source = self.values.at[(*own, pl.ds(block * width, width))]
-            plgpu.copy_gmem_to_smem(source, stage, filled)
+            eviction.copy(source, stage, filled, once=once)
             return
         for matrix in range(self.matrices):
             rows, first = self._locate(self.values, place, matrix)
             source = self.values.at[(*rows, pl.ds(first + block * width, width))]
-            plgpu.copy_gmem_to_smem(source, stage.at[matrix], filled)
+            eviction.copy(source, stage.at[matrix], filled, once=once)
 
     def exponent_buffers(self) -> tuple[Any, Any]:
         """A whole tile's are one run of bytes for each matrix, or for both if interleaved."""
