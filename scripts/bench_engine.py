@@ -18,10 +18,11 @@ import jax.numpy as jnp
 import numpy as np
 from kernel_work import Work, decode
 from scipy.optimize import brentq
-from targets import Results, Section, Target, parser_for, run, take_turns
+from targets import Results, Section, Target, parser_for, run
 
 from gemma4_yoco import LLM, SamplingParams, generate
 from gemma4_yoco.bench.latency import Timing, summarise
+from gemma4_yoco.bench.turns import take_turns
 from gemma4_yoco.checkpoint import open_checkpoint
 from gemma4_yoco.engine.memory import GIB
 from gemma4_yoco.engine.service import Request, Service, Token
@@ -29,7 +30,6 @@ from kv_layout import Cache, Geometry, Layout, Pool
 from kv_layout.offload import HostTier, Restore, make_transfers
 
 DRAFT_TOKENS = 4
-REST_SECONDS = 0.1  # see `bench.run._race`
 rng = np.random.default_rng(0)
 
 
@@ -88,9 +88,9 @@ def nothing_compiles() -> Iterator[None]:
 
 def race(measures: dict[str, Callable[[], float]], laps: int) -> dict[str, float]:
     """Each one's median. They take turns, after one lap to warm up."""
-    take_turns(measures, 1, REST_SECONDS)
+    take_turns(measures, 1, rest=True)
     with nothing_compiles():
-        return take_turns(measures, laps, REST_SECONDS)
+        return take_turns(measures, laps, rest=True)
 
 
 def serve_all(llm: LLM, prompts: np.ndarray, tokens: int) -> list[Timing]:
@@ -238,7 +238,7 @@ def host_prefix(args: argparse.Namespace) -> Results:
     runner.transfer = lambda transfers: made.extend(transfers) or transfer(transfers)
 
     def first_token(prompt: np.ndarray, cached: int) -> float:
-        time.sleep(REST_SECONDS)  # for the last prompt's offloads to end
+        time.sleep(0.1)  # for the last prompt's offloads to end
         made.clear()
         start = time.perf_counter()
         [completion] = llm.generate(prompt, greedy(1))

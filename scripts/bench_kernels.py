@@ -18,10 +18,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from kernel_work import HEADS, TOLERANCE, Work, decode, prefill
-from targets import Results, Section, Target, parser_for, run, same_speed, take_turns
+from targets import Results, Section, Target, parser_for, run, same_speed
 
 from gemma4_yoco.bench import plots
 from gemma4_yoco.bench.ceilings import Ceilings, measure_ceilings, seconds_per_call
+from gemma4_yoco.bench.turns import take_turns
 from gemma4_yoco.compilation import compiler_options
 from kv_layout import Batch, Geometry, Group, Layout, Pool
 from pallas_kernels import Backend, paged_attention

@@ -3,11 +3,12 @@
 python scripts/bench_ngram.py [MODEL]
 """
 
-import statistics
 import sys
 import time
+from functools import partial
 
 from gemma4_yoco import LLM, SamplingParams
+from gemma4_yoco.bench.turns import take_turns
 
 TEXT = (
     "The lighthouse on the northern cape was built in 1874, after three ships were lost on the "
@@ -21,19 +22,19 @@ PARAMS = SamplingParams(max_tokens=96, temperature=0, ignore_eos=True)
 REPEATS = 5
 
 
+def seconds(llm: LLM) -> float:
+    start = time.perf_counter()
+    llm.generate(PROMPT, PARAMS)
+    return time.perf_counter() - start
+
+
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     settings = {"prefix_cache": False, "max_model_len": 512, "max_num_seqs": 1}
     plain = LLM(model, **settings)
     llms = {"plain": plain, "ngram": LLM(plain, draft="ngram", **settings)}
     answers = {name: llm.generate(PROMPT, PARAMS)[0] for name, llm in llms.items()}
-    seconds: dict[str, list[float]] = {name: [] for name in llms}
-    for _ in range(REPEATS):
-        for name, llm in llms.items():
-            start = time.perf_counter()
-            llm.generate(PROMPT, PARAMS)
-            seconds[name].append(time.perf_counter() - start)
-
-    without, drafted = map(statistics.median, seconds.values())
+    timers = {name: partial(seconds, llm) for name, llm in llms.items()}
+    without, drafted = take_turns(timers, REPEATS).values()
     print(f"{without:.2f} s without drafts and {drafted:.2f} s with: {without / drafted:.2f} times")
     print(f"accepted length: {answers['ngram'].accepted_length:.2f}")
     print(f"same tokens: {answers['plain'].token_ids == answers['ngram'].token_ids}")

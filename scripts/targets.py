@@ -8,9 +8,7 @@ import argparse
 import json
 import multiprocessing
 import re
-import statistics
 import sys
-import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -46,14 +44,6 @@ type Section = Callable[[argparse.Namespace], Results]
 def same_speed(name: str, seconds: dict[str, float]) -> Target:
     ratio = seconds["page-major"] / seconds["layer-major"]
     return Target(f"{name}: page-major ÷ layer-major", ratio, 0.98, 1.02)
-
-
-def take_turns(
-    measures: dict[str, Callable[[], float]], laps: int, rest: float = 0
-) -> dict[str, float]:
-    """Each one's median. They take turns, since a GPU's clock drifts under load."""
-    times = [[time.sleep(rest) or measure() for measure in measures.values()] for _ in range(laps)]
-    return dict(zip(measures, map(statistics.median, zip(*times, strict=True)), strict=True))
 
 
 def parser_for(about: str | None, sections: dict[str, Section]) -> argparse.ArgumentParser:

@@ -1,7 +1,6 @@
 """One benchmark run."""
 
 import gc
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,12 +15,12 @@ from gemma4_yoco import work
 from gemma4_yoco.bench import contenders
 from gemma4_yoco.bench.ceilings import measure_ceilings
 from gemma4_yoco.bench.contenders import Contender
+from gemma4_yoco.bench.turns import take_turns
 from gemma4_yoco.llm import LLM
 from gemma4_yoco.peer import import_peer, transformers_model
 from kv_layout import Layout
 
 FORMAT_VERSION = 1
-_REST_SECONDS = 0.1
 _GRAPH_WARM_UPS = 3  # torch compiles a step, then runs it, and only then records its CUDA graph
 
 
@@ -96,6 +95,11 @@ def _time_contenders(
         whole = seconds(contender, batch, load.context, 1 + load.decode_steps)
         return (whole - seconds(contender, batch, load.context, 1)) / load.decode_steps
 
+    def race(
+        measure: Callable[..., float], size: int, field: list[Contender]
+    ) -> dict[Contender, float]:
+        return take_turns({c: partial(measure, size, c) for c in field}, load.repeats, rest=True)
+
     def warm_up(contender: Contender) -> None:
         calls = [(1, length, 1) for length in load.prompt_lens]
         for batch in load.batch_sizes if contender.decodes else ():
@@ -132,7 +136,7 @@ def _time_contenders(
 
     for length in load.prompt_lens:
         say(f"Timing the first token after {length}")
-        medians = _race(partial(first_token, length), field, load.repeats)
+        medians = race(first_token, length, field)
         for contender, median in medians.items():
             flops = work.prefill_flops(model.config, length, contender.fast_prefill)
             report["first_token"].append(
@@ -148,25 +152,9 @@ def _time_contenders(
         say(f"Timing decode at batch {batch}")
         read = work.decode_bytes(model.config, llm._engine.geometry, batch, context)
         decoders = [contender for contender in field if contender.decodes]
-        medians = _race(partial(decode_step, batch), decoders, load.repeats)
+        medians = race(decode_step, batch, decoders)
         for contender, median in medians.items():
             report["decode"].append(
                 {"setting": contender.name, "batch": batch, "seconds": median, "bytes": read}
             )
     return report
-
-
-def _race(
-    measure: Callable[[Contender], float], field: list[Contender], laps: int
-) -> dict[Contender, float]:
-    """Each contender's median. They take turns, each after a rest.
-
-    A GPU at its power limit lowers its clock, so without the rest a time would depend on what ran
-    just before, by up to a tenth.
-    """
-    times: dict[Contender, list[float]] = {contender: [] for contender in field}
-    for lap in range(laps):
-        for contender in field[lap % len(field) :] + field[: lap % len(field)]:
-            time.sleep(_REST_SECONDS)
-            times[contender].append(measure(contender))
-    return {contender: statistics.median(own) for contender, own in times.items()}
