@@ -22,6 +22,7 @@ from gemma4_yoco.engine.service import Service
 OURS, SLOW = "page-major", "page-major, fast prefill off"
 SHORT = (16, 64, 128, 512)
 CONTEXT, DECODE_STEPS = 1024, 32
+RACE_SECONDS = 5  # a short prompt's time varies by a tenth, and its target is 2%
 POOL_BYTES = 5 * 2**29  # of each setting: enough for 32 such contexts
 TINY = {"max_model_len": 64, "max_num_seqs": 2, "max_batch_tokens": 16}
 
@@ -44,7 +45,7 @@ class Report:
             [self._batch(batch)],
             self._length(CONTEXT),
             DECODE_STEPS,
-            repeats=1 if args.tiny else args.repeats,
+            *((1, 0) if args.tiny else (args.repeats, RACE_SECONDS)),
         )
         settings: dict[str, Any] = {
             "model": model_of(args, preset),

@@ -31,6 +31,7 @@ class Workload:
     context: int  # decode's prompts
     decode_steps: int
     repeats: int
+    seconds: float = 0  # a comparison that takes less is repeated more often
 
 
 def run(
@@ -98,7 +99,8 @@ def _time_contenders(
     def race(
         measure: Callable[..., float], size: int, field: list[Contender]
     ) -> dict[Contender, float]:
-        return take_turns({c: partial(measure, size, c) for c in field}, load.repeats, rest=True)
+        measures = {contender: partial(measure, size, contender) for contender in field}
+        return take_turns(measures, load.repeats, seconds=load.seconds, rest=True)
 
     def warm_up(contender: Contender) -> None:
         calls = [(1, length, 1) for length in load.prompt_lens]

@@ -8,9 +8,13 @@ _LONGEST_REST = 0.1  # seconds
 
 
 def take_turns[Name](
-    measures: Mapping[Name, Callable[[], float]], laps: int, *, rest: bool = False
+    measures: Mapping[Name, Callable[[], float]],
+    laps: int,
+    *,
+    seconds: float = 0,
+    rest: bool = False,
 ) -> dict[Name, float]:
-    """The median of what each one returns.
+    """The median of what each one returns, over at least so many laps and seconds.
 
     A turn depends on the one before, through the host's caches and the GPU's clock, so every other
     lap runs backwards. A GPU at its power limit lowers that clock. With `rest`, it idles after each
@@ -18,10 +22,12 @@ def take_turns[Name](
     """
     results: dict[Name, list[float]] = {name: [] for name in measures}
     first, *others = measures
-    for lap in range(laps):
+    lap, end = 0, time.perf_counter() + seconds
+    while lap < laps or time.perf_counter() < end:
         for name in (first, *(reversed(others) if lap % 2 else others)):
             start = time.perf_counter()
             results[name].append(measures[name]())
             if rest:
                 time.sleep(min(2 * (time.perf_counter() - start), _LONGEST_REST))
+        lap += 1
     return {name: statistics.median(own) for name, own in results.items()}

@@ -133,9 +133,10 @@ def gpu_cache_bytes(left: int) -> int:
 
 
 def pages_needed(geometry: Geometry, group: AnyGroup, length: int, seqs: int, step: int) -> int:
-    """For `seqs` sequences of `length` tokens, of which one at a time prefills in chunks."""
-    decoding = geometry.pages_held(group, length)
-    return geometry.pages_held(group, length, step) + (seqs - 1) * decoding
+    """For `seqs` sequences of `length` tokens, which prefill `step` tokens at a time in all."""
+    prefilling = min(-(-step // length), seqs)
+    decoding = (seqs - prefilling) * geometry.pages_held(group, length)
+    return prefilling * geometry.pages_held(group, length, step) + decoding
 
 
 def bytes_needed(geometry: Geometry, length: int, seqs: int, step: int) -> int:

@@ -1,10 +1,12 @@
 import json
+from itertools import count, pairwise
 
 import numpy as np
 import pytest
 
 from gemma4_yoco import LLM, work
 from gemma4_yoco.bench import contenders, plots
+from gemma4_yoco.bench.turns import take_turns
 from gemma4_yoco.checkpoint import open_checkpoint
 from gemma4_yoco.cli import main
 from kv_layout import Geometry
@@ -78,3 +80,16 @@ def test_a_rehearsal_compiles_all_that_its_calls_need():
         completions = contender.generate(np.ones((batch, length), int), tokens)
         assert [len(c.token_ids) for c in completions] == [tokens] * batch
     assert len(llm._engine.runner.programs) == count
+
+
+def test_each_rival_follows_each_other_one_equally_often():
+    order = []
+    medians = take_turns({name: lambda n=name: order.append(n) or len(order) for name in "abc"}, 2)
+    assert sorted(map("".join, pairwise([*order, "a"]))) == ["ab", "ac", "ba", "bc", "ca", "cb"]
+    assert medians == {"a": 2.5, "b": 4, "c": 4}
+
+
+def test_a_quick_comparison_is_repeated_until_its_time_is_up():
+    laps = count(1)
+    take_turns({"quick": lambda: next(laps)}, 1, seconds=0.05)
+    assert next(laps) > 10

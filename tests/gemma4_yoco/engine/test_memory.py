@@ -71,3 +71,11 @@ def test_a_budget_is_kept_to_and_used(mib, page_size, seqs, step):
     if length < 131072:
         with pytest.raises(CacheTooSmallError, match=f"{length + 1} tokens"):
             fit(length + 1)
+
+
+def test_a_roomy_pool_holds_all_the_prompts_that_one_step_can_feed():
+    geometry = Geometry(E4B.cache_groups)
+    limits = memory.fit(
+        geometry, 3 * GIB, 131072, max_model_len=1057, max_num_seqs=32, max_batch_tokens=32768
+    )
+    assert limits.pages == {"sliding": 32 * 67, "global": 32 * 67}
