@@ -67,6 +67,8 @@ def transformers(model: Any) -> Contender:
 def compiled_transformers(model: Any, max_len: int) -> Contender:
     """Its own `generate`, which compiles decode into CUDA graphs when the cache is static."""
     torch, peer = import_peer()
+    # Or torch would compile for a sliding cache's first length, and then again for any length.
+    torch.compiler.config.dynamic_sources = ".*cumulative_length_int"
     compiling = peer.CompileConfig()
     compiling._compile_all_devices = True  # or on a CPU it would run uncompiled
     config = peer.GenerationConfig(do_sample=False, compile_config=compiling)
