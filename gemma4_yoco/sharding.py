@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax import lax
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
@@ -145,13 +145,13 @@ def _specs(tree: Any) -> Any:
     )
 
 
-def abstract(mesh: Mesh | None, tree: Any) -> Any:
-    """A program's arguments, as it is compiled for them."""
-    if mesh is None:
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+def abstract(place: Mesh | Sharding, tree: Any) -> Any:
+    """A program's arguments, as it is compiled for them: on a mesh, or on one device."""
+    if not isinstance(place, Mesh):
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), tree)
 
     def of(x: Any, spec: P) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(place, spec))
 
     return jax.tree.map(of, tree, _specs(tree))
 

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, Sharding
 from jax.stages import Compiled, Lowered
 
 from gemma4_yoco import sharding
 from gemma4_yoco.compilation import compiler_options
+from gemma4_yoco.engine.launch import launcher
 from gemma4_yoco.engine.shelf import Shelf, put, take
 from gemma4_yoco.layers.vocabulary import Vocabulary
 from gemma4_yoco.model import Model
@@ -42,8 +43,11 @@ def _compile(lowered: Lowered, path: Path | None) -> Compiled:
 class Programs:
     """One engine's programs. Its weights never change shape, so they are no part of a key."""
 
-    def __init__(self, mesh: Mesh | None = None, shelf: Shelf | None = None) -> None:
-        self._mesh, self._shelf = mesh, shelf
+    def __init__(self, place: Mesh | Sharding, shelf: Shelf | None = None) -> None:
+        """`place` is where the weights are: a mesh, or one device."""
+        self._place, self._shelf = place, shelf
+        self._mesh = place if isinstance(place, Mesh) else None
+        self._launcher = cache(partial(launcher, place=place))
         self._compiled: dict[Hashable, tuple[Future[Any], Any]] = {}
         self._compiler: ThreadPoolExecutor | None = None
 
@@ -58,7 +62,7 @@ class Programs:
         )
         key = (function, structure, tuple(leaf.shape for leaf in leaves), *static.items())
         if self._compiler is None:
-            return self._compiled[key][0].result()(*args)
+            return self._launcher(self._compiled[key][0].result())(*args)
         if key not in self._compiled:
             program, results = self._prepare(function, args, donate, static, structure)
             self._compiled[key] = self._compiler.submit(program), results
@@ -73,7 +77,7 @@ class Programs:
         structure: Any,
     ) -> tuple[Callable[[], Compiled], Any]:
         """What is left of making a program for another thread to do, and its results' shapes."""
-        abstract, path = sharding.abstract(self._mesh, args), None
+        abstract, path = sharding.abstract(self._place, args), None
 
         def lowered() -> tuple[Callable[[], Compiled], Any]:
             traced = _jitted(function, donate, self._mesh).trace(*abstract, **static)

@@ -58,9 +58,8 @@ class Runner:
     ) -> None:
         self.model, self.backend, self.fast_prefill = model, backend, fast_prefill
         configs = repr((model.config, assistant and assistant.config))
-        self.programs = Programs(
-            model.mesh, None if model.mesh else Shelf.beside_jax_cache(configs)
-        )
+        self._place = model.mesh or model.weights[0].sharding
+        self.programs = Programs(self._place, Shelf.beside_jax_cache(self._place, configs))
         self.rehearsing = False
         self._assistant, self._geometry, self._limits = assistant, geometry, limits
         self._vocabulary = model.decoder.vocabulary
@@ -233,3 +232,5 @@ class Runner:
             jnp.zeros(slots, jnp.int32),
             jnp.zeros(hidden, model.dtype) if self._assistant else None,
         )
+        if not model.mesh:  # committed, as the programs return them. This copies nothing
+            self.cache, self._history = jax.device_put((self.cache, self._history), self._place)

@@ -18,6 +18,7 @@ from typing import Any
 
 import jax
 from jax.experimental import serialize_executable
+from jax.sharding import Mesh, Sharding
 from jax.stages import Compiled
 
 import gemma4_yoco
@@ -34,11 +35,12 @@ class Shelf:
         self._folder, self._owner = folder, owner
 
     @staticmethod
-    def beside_jax_cache(owner: str) -> "Shelf | None":
+    def beside_jax_cache(place: Mesh | Sharding, owner: str) -> "Shelf | None":
         """For the first device, if JAX keeps programs in a local folder."""
         config = jax.config.values
         folder = config["jax_enable_compilation_cache"] and config["jax_compilation_cache_dir"]
-        if not folder or "://" in folder or config["jax_default_device"] or _lowers_quickly():
+        first = not isinstance(place, Mesh) and place.device_set == {jax.local_devices()[0]}
+        if not (folder and first) or "://" in folder or _lowers_quickly():
             return None
         return Shelf(Path(folder) / "gemma4-yoco", owner)
 

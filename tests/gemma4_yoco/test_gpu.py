@@ -88,7 +88,7 @@ def test_bfloat16_logits_are_as_close_to_float32_as_transformers_own(name, monke
             return right(self, layer) - (layer >= self.kv_layers)
 
         monkeypatch.setattr(ModelConfig, "kv_slot", wrong_donor)
-        monkeypatch.setattr(Shelf, "beside_jax_cache", lambda owner: None)
+        monkeypatch.setattr(Shelf, "beside_jax_cache", lambda *_: None)
         jax.clear_caches()
         planted = error(LLM(llm, **SETTINGS).next_logprobs(prompts, last=16), truth)
         jax.clear_caches()

@@ -31,6 +31,7 @@ class Abstract:
             lambda stored: sharding.placed(mesh, stored, dtype) if mesh else stored.struct(dtype),
             abstract_model(config),
         )
+        decoder = decoder if mesh else sharding.abstract(jnp.zeros(()).sharding, decoder)
         self.model = Model.of(decoder, checkpoint.generation, mesh)
         self.geometry = geometry = Geometry(config.device_groups(devices), layout, 16, dtype)
         names = [group.name for group in geometry.groups]

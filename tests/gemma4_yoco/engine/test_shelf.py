@@ -28,7 +28,9 @@ print(json.dumps(LLM(sys.argv[1], **{SETTINGS}).score([1, 2, 3])))
 def traced(tmp_path, monkeypatch):
     """A list that grows with each program that is traced, with a shelf in `tmp_path`."""
     names, jitted = [], programs._jitted
-    monkeypatch.setattr(shelf.Shelf, "beside_jax_cache", lambda owner: shelf.Shelf(tmp_path, owner))
+    monkeypatch.setattr(
+        shelf.Shelf, "beside_jax_cache", lambda _, owner: shelf.Shelf(tmp_path, owner)
+    )
     monkeypatch.setattr(
         programs, "_jitted", lambda f, *a: names.append(f.__name__) or jitted(f, *a)
     )
