@@ -5,7 +5,6 @@ not. That takes the host a millisecond, and the engine has chosen the program by
 """
 
 from collections.abc import Callable
-from itertools import compress
 from typing import Any
 
 import jax
@@ -13,26 +12,26 @@ from jax.sharding import Mesh, Sharding
 from jax.stages import Compiled
 from jaxlib.xla_client import ArrayImpl, batched_device_put
 
-# These work through JAX's own call.
-_NEED_JAX = ("jax_debug_infs", "jax_debug_nans", "jax_use_simplified_jaxpr_constants")
-
 
 def launcher(compiled: Compiled, place: Mesh | Sharding) -> Callable[..., Any]:
     """The JAX arrays that the result is given must be in `place` already."""
-    if isinstance(place, Mesh) or any(map(jax.config.values.get, _NEED_JAX)):
+    inner: Any = compiled._executable
+    # These work through JAX's own call, as does a program with a `jax.debug.print` in it.
+    debugging = jax.config.values["jax_debug_nans"] or jax.config.values["jax_debug_infs"]
+    if isinstance(place, Mesh) or debugging or inner.unsafe_call.has_host_callbacks:
         return compiled
-    parts: Any = compiled.runtime_executable(), compiled.in_tree, compiled.out_tree
-    executable, inputs, outputs = parts
-    used = [sharding is not None for sharding in inputs.flatten_up_to(compiled.input_shardings)]
-    devices = list(place.device_set)
+    constants = jax.device_put(compiled._params.const_args, place)  # large ones are arguments
+    used, devices = sorted(inner._kept_var_idx), list(place.device_set)
+    outputs = compiled.out_tree
 
     def launch(*args: Any) -> Any:
+        leaves = [*constants, *jax.tree.leaves(args)]
         arrays = [
             # jax.device_put would take three times as long.
             x if type(x) is ArrayImpl else batched_device_put(jax.typeof(x), place, [x], devices)
-            for x in compress(jax.tree.leaves(args), used)
+            for x in map(leaves.__getitem__, used)
         ]
-        results = executable.execute_sharded(arrays).disassemble_into_single_device_arrays()
-        return outputs.unflatten(array for (array,) in results)
+        results = inner.xla_executable.execute_sharded(arrays)
+        return outputs.unflatten(x for (x,) in results.disassemble_into_single_device_arrays())
 
     return launch

@@ -35,6 +35,20 @@ def test_jax_can_still_look_for_nans():
         launch(*arguments([1, -1]))
 
 
+def test_a_program_gets_the_large_constants_that_it_closes_over():
+    table, other, index = jnp.arange(4096), np.arange(4096)[::-1], jnp.array(7)
+    look_up = jax.jit(lambda _, i: table[i] * jnp.asarray(other)[i]).lower(table, index).compile()
+    assert launcher(look_up, index.sharding)(table, index) == 7 * 4088
+
+
+def test_a_program_can_still_print(capsys):
+    x = jnp.ones(())
+    printing = jax.jit(lambda x: jax.debug.print("{}", x, ordered=True)).lower(x).compile()
+    launcher(printing, x.sharding)(x)
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "1.0\n"
+
+
 def test_an_llm_runs_where_its_weights_are_whatever_the_default_device():
     settings = {"dtype": "float32", "max_model_len": 64, "max_num_seqs": 1}
     expected, second = LLM(GOLDENS / "llama", **settings).score([1, 2, 3]), jax.devices("cpu")[1]
