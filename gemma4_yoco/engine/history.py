@@ -3,6 +3,7 @@
 A step's tokens go from here into the next step, so the host need not see them first.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -113,20 +114,11 @@ def decoded(
         vocabulary, sampling = model.decoder.vocabulary, burst and burst.sampling
         return *_chosen(vocabulary, history, hidden, slots, own.context_lens, sampling), cache
 
-    def add_step(i: Array, carry: tuple[Logits, Choice, History, Cache]) -> Any:
-        logits, choice, *state = advance(*carry[2:])
-        return logits, jax.tree.map(lambda all, new: all.at[i].set(new), carry[1], choice), *state
-
     if burst is None:
         logits, choice, history, cache = advance(history, cache)
         return logits, choice, None, history, cache
-    size = longest, len(slots)
     logits = jnp.zeros((len(slots), model.config.vocab_size), jnp.float32)
-    choices = Choice(jnp.zeros(size, jnp.int32), jnp.zeros(size, jnp.float32))
-    logits, choices, history, cache = lax.fori_loop(
-        0, burst.steps, add_step, (logits, choices, history, cache)
-    )
-    return logits, jax.tree.map(lambda x: x[burst.steps - 1], choices), choices, history, cache
+    return _repeated(advance, burst.steps, logits, _blank(longest, len(slots)), history, cache)
 
 
 def steered(history: History, logits: Logits, steering: Steering, slots: Ints) -> Logits:
@@ -166,21 +158,53 @@ def speculated(
     assistant: Model | None,
     cache: Cache,
     history: History,
-    inputs: Parcel[tuple[Batch, Ints, Sampling]],
+    inputs: Parcel[tuple[Batch, Ints, Burst]],
     *,
     k: int,
+    longest: int,
     backend: Backend,
-) -> tuple[Float[Array, "rows k+1 vocab"], Choice, History, Cache]:
-    """A whole step with drafts. The batch's lengths say how far each sequence has pages."""
-    batch, slots, sampling = inputs.open()
-    past: Past = jax.tree.map(lambda rows: rows[slots], history)
-    lengths = jnp.clip(batch.context_lens - 1, 0, past.lengths)
-    past, room = past._replace(lengths=lengths), batch.context_lens - lengths
-    (tokens, accepted, logits, hidden), cache = speculate(
-        model, assistant, cache, batch.page_tables, past, room, sampling, k=k, backend=backend
+) -> tuple[Float[Array, "rows k+1 vocab"], Choice, Choice, History, Cache]:
+    """As `decoded`, with drafts. The batch's lengths say how far each sequence has pages."""
+    batch, slots, (steps, sampling) = inputs.open()
+
+    def advance(history: History, cache: Cache) -> tuple[Array, Choice, History, Cache]:
+        past: Past = jax.tree.map(lambda rows: rows[slots], history)
+        lengths = jnp.clip(batch.context_lens - 1, 0, past.lengths)
+        past, room = past._replace(lengths=lengths), batch.context_lens - lengths
+        (tokens, accepted, logits, hidden), cache = speculate(
+            model, assistant, cache, batch.page_tables, past, room, sampling, k=k, backend=backend
+        )
+        choice = Choice(tokens, step.logprobs_of(logits, tokens), None, accepted)
+        return logits, choice, _record(history, slots, lengths + 1, tokens, accepted, hidden), cache
+
+    logits = jnp.zeros((len(slots), k + 1, model.config.vocab_size), jnp.float32)
+    choices = _blank(longest, len(slots), k + 1)
+    choices = choices._replace(accepted=choices.tokens[..., 0])
+    return _repeated(advance, steps, logits, choices, history, cache)
+
+
+def _repeated(
+    advance: Callable[[History, Cache], tuple[Array, Choice, History, Cache]],
+    steps: Int[Array, ""],
+    logits: Array,
+    choices: Choice,
+    history: History,
+    cache: Cache,
+) -> tuple[Array, Choice, Choice, History, Cache]:
+    """Fills the blank `logits` with the last step's, and `choices` with each step's."""
+
+    def add_step(i: Array, carry: tuple[Array, Choice, History, Cache]) -> Any:
+        logits, choice, *state = advance(*carry[2:])
+        return logits, jax.tree.map(lambda all, new: all.at[i].set(new), carry[1], choice), *state
+
+    logits, choices, history, cache = lax.fori_loop(
+        0, steps, add_step, (logits, choices, history, cache)
     )
-    history = _record(history, slots, lengths + 1, tokens, accepted, hidden)
-    return logits, Choice(tokens, step.logprobs_of(logits, tokens), None, accepted), history, cache
+    return logits, jax.tree.map(lambda x: x[steps - 1], choices), choices, history, cache
+
+
+def _blank(*shape: int) -> Choice:
+    return Choice(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
 
 
 def _filled(history: History, batch: Batch, slots: Int[Array, " decoding"]) -> Batch:

@@ -9,7 +9,8 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import chain, islice
+from itertools import chain, islice, product
+from operator import itemgetter
 from typing import Any, Protocol
 
 import jax
@@ -36,10 +37,13 @@ class Task(Protocol):
         """Tasks of one kind use the same programs."""
 
     def launch(self, runner: Runner, step: Step) -> Rest | None:
-        """Starts a step. The result starts the rest of it, and returns a pytree of arrays."""
+        """Starts a step. The result starts the rest of it, and returns a pytree of arrays.
+
+        After a burst, each has a first axis of steps.
+        """
 
     def receive(self, output: Output, values: Any) -> bool:
-        """Takes one sequence's part of those arrays, and says whether it wants no more."""
+        """Takes one sequence's part of one step's arrays, and says whether it wants no more."""
 
 
 class Engine:
@@ -138,11 +142,13 @@ class Engine:
         return task.launch(self.runner, step)
 
     def _receive(self, step: Step, values: Any, task: Task) -> None:
-        values = jax.device_get(values)
+        by_step = [values := jax.device_get(values)]
+        if step.burst > 1:
+            by_step = [jax.tree.map(itemgetter(i), values) for i in range(step.burst)]
         for output in step.outputs:
-            sequence = output.sequence
-            sequence.in_flight -= 1
-            if sequence.ended:
+            output.sequence.in_flight -= 1
+        for values, output in product(by_step, step.outputs):
+            if (sequence := output.sequence).ended:
                 continue
             if step.shape.kind is Kind.DRAFT:
                 self.scheduler.confirm(sequence, int(values.chosen.accepted[output.number]))

@@ -203,7 +203,7 @@ def fit(
     dealt = pages(too_many - 1)
     seqs = min(max_num_seqs, *dealt.values())  # each holds a page at least
     tokens = min(max_batch_tokens, length * seqs)
-    burst = 1 if draft_tokens else min(burst, tokens)
+    burst = max(min(burst, tokens // _max_step(1, draft_tokens)), 1)  # it needs no more pages
     whole = burst > 1 or launches_are_dear()
     return Limits(
         length, seqs, tokens, dealt, prefix_cache, host_cache_bytes, draft_tokens, burst, whole

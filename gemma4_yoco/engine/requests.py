@@ -60,7 +60,7 @@ class _Ticket:
 
 
 class _Values(NamedTuple):
-    chosen: Choice  # by output; after a burst, by step and output
+    chosen: Choice  # by output
     given: Choice | None = None  # by row: the prompts' own tokens
 
 
@@ -168,8 +168,7 @@ class Generating:
         request.cached_tokens = sequence.cached or 0
 
         i, accepted = output.number, values.chosen.accepted
-        places: list[Any] = [i] if output.burst == 1 else [(j, i) for j in range(output.burst)]
-        for place in places if accepted is None else [(i, j) for j in range(accepted[i] + 1)]:
+        for place in [i] if accepted is None else [(i, j) for j in range(accepted[i] + 1)]:
             token = _token(values.chosen, place, count)
             sequence.append(token.id)
             if token.id in ticket.stop_ids:

@@ -146,15 +146,19 @@ class Runner:
         return self._with_alternatives(choice, logits, params)
 
     def speculate(self, step: Step, params: Sequence[SamplingParams]) -> Choice:
-        logits, choice, self._history, self.cache = self.programs(
+        """A step with drafts, or a burst of them, whose choices are by step."""
+        steps: Any = np.int32(step.burst)
+        burst = Burst(steps, Sampling.of(params, len(step.slots)))
+        logits, choice, choices, self._history, self.cache = self.programs(
             history.speculated,
             *(self.model, self._assistant, self.cache, self._history),
-            Parcel.of((step.batch, step.slots, Sampling.of(params, len(step.slots)))),
+            Parcel.of((step.batch, step.slots, burst)),
             donate=("cache", "history"),
             k=self._limits.draft_tokens,
+            longest=self._limits.burst,
             backend=self.backend,
         )
-        return self._with_alternatives(choice, logits, params)
+        return choices if step.burst > 1 else self._with_alternatives(choice, logits, params)
 
     def describe(self, hidden: Hidden, targets: Int[np.ndarray, " rows"]) -> Choice:
         return self.programs(history.described, self._vocabulary, hidden, targets)

@@ -62,7 +62,7 @@ class Scheduler:
             self._settle(sequence)
         admitted = self._admit()
         while True:
-            kind, decodes, prefills = self._plan()
+            kind, decodes, prefills, burst = self._plan()
             try:
                 for sequence, count in (decodes | prefills).items():
                     self.allocator.extend(sequence, sequence.reach(count))
@@ -73,16 +73,16 @@ class Scheduler:
             return None
 
         step = self.packer.pack(kind, decodes, prefills)
-        step.admitted = [sequence for sequence in admitted if sequence.slot >= 0]
+        step.burst, step.admitted = burst, [sequence for sequence in admitted if sequence.slot >= 0]
         if self.prefixes:
             step.transfers = self.prefixes.drain()
         for sequence, count in decodes.items():
-            sequence.fed += step.burst
-            sequence.drafts += count - step.burst
+            sequence.fed += burst
+            sequence.drafts += count - burst
         for sequence, count in prefills.items():
             sequence.fed += count
             self.counters.skipped_rows += count
-        for sequence, _, _, start, stop, *_ in step.outputs:
+        for sequence, _, _, start, stop, _ in step.outputs:
             sequence.in_flight += 1
             if sequence in prefills:
                 sequence.next_row = stop
@@ -122,7 +122,7 @@ class Scheduler:
         twin.waiting.extend(sequence.remainder() for sequence in self.waiting)
         for step in iter(twin.next_step, None):
             yield step.shape
-            for output in step.outputs if step.shape.kind is Kind.DRAFT else ():
+            for output in step.outputs * step.burst if step.shape.kind is Kind.DRAFT else ():
                 twin.confirm(output.sequence, 0)
 
     def _settle(self, sequence: Sequence) -> None:
@@ -194,7 +194,8 @@ class Scheduler:
         self.waiting.appendleft(sequence)
         self.counters.preemptions += 1
 
-    def _plan(self) -> tuple[Kind, Chunks, Chunks]:
+    def _plan(self) -> tuple[Kind, Chunks, Chunks, int]:
+        """The kind of step, its decodes and prefills, and the length of its burst."""
         decoding = [sequence for sequence in self.running if not sequence.unfed]
         unfed = sum(sequence.unfed for sequence in self.running)
         total = min(len(decoding) + unfed, self._limits.max_batch_tokens)
@@ -211,8 +212,10 @@ class Scheduler:
                 rows -= max(count - unwanted, 0)
         if prefills:
             kind = Kind.MIXED if decoding or self.always_mixed else Kind.PREFILL
-            return kind, dict.fromkeys(decoding, 1), prefills
-        if self._limits.drafts_for(len(decoding)) and not any(s.steered for s in decoding):
-            return Kind.DRAFT, dict.fromkeys(decoding, 1 + self._limits.draft_tokens), {}
-        left = (1 if s.stepwise else min(s.length - s.fed, self._limits.burst) for s in decoding)
-        return Kind.DECODE, dict.fromkeys(decoding, min(left, default=1)), {}
+            return kind, dict.fromkeys(decoding, 1), prefills, 1
+        drafts = self._limits.drafts_for(len(decoding)) and not any(s.steered for s in decoding)
+        kind, size = (Kind.DRAFT, 1 + self._limits.draft_tokens) if drafts else (Kind.DECODE, 1)
+        # A burst is no longer than every sequence is sure to last.
+        left = (1 if s.stepwise else (s.length - s.fed - s.drafts) // size for s in decoding)
+        burst = max(min([self._limits.burst, *left]), 1)
+        return kind, dict.fromkeys(decoding, burst * size), {}, burst

@@ -44,7 +44,6 @@ class Output(NamedTuple):
     start: int  # a lower bound while drafts are in flight
     stop: int
     place: slice
-    burst: int = 1  # as its step's
 
     @property
     def chooses(self) -> bool:
@@ -61,13 +60,9 @@ class Step:
     slots: Int[np.ndarray, " decoding"]
     rows: Rows | None  # None if no output is wanted
     outputs: list[Output]
+    burst: int = 1  # how many times the device repeats it, if it has no prompts
     admitted: list[Sequence] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)  # to be made before it
-
-    @property
-    def burst(self) -> int:
-        """How many times the device repeats it. Only a decode step can be repeated."""
-        return self.outputs[0].burst if self.outputs else 1
 
 
 class Packer:
@@ -79,13 +74,12 @@ class Packer:
 
     def pack(self, kind: Kind, decodes: Chunks, prefills: Chunks) -> Step:
         outputs: list[Output] = []
-        total, burst = 0, max(decodes.values()) if kind is Kind.DECODE else 1
+        total = 0
         for sequence, count in (dict.fromkeys(decodes, 1) | prefills).items():
             start = sequence.fed if sequence in decodes else max(sequence.fed, sequence.next_row)
             if start < (stop := sequence.fed + count):
                 place = slice(total, total + stop - start)
-                own = sequence.slot, len(outputs), start, stop, place, burst
-                outputs.append(Output(sequence, *own))
+                outputs.append(Output(sequence, sequence.slot, len(outputs), start, stop, place))
                 total += stop - start
         # With a row each, the cross-decoder takes the decode kernels.
         single = total == len(outputs)

@@ -22,6 +22,7 @@ from gemma4_yoco import (
     speculation,
 )
 from gemma4_yoco.checkpoint import Checkpoint, open_checkpoint
+from gemma4_yoco.engine import memory
 from gemma4_yoco.engine.scheduler import Scheduler
 from gemma4_yoco.inputs import padded_prompts
 from gemma4_yoco.model import Model
@@ -93,9 +94,13 @@ def test_the_engine_and_generate_hand_the_assistant_the_same_past(plain, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("layout", "k"), [("page-major", 2), pytest.param("layer-major", 5, marks=pytest.mark.slow)]
+    ("layout", "k", "burst"),
+    [("page-major", 2, 3), pytest.param("layer-major", 5, 1, marks=pytest.mark.slow)],
 )
-def test_greedy_tokens_stay_when_none_some_and_all_drafts_are_right(plain, monkeypatch, layout, k):
+def test_greedy_tokens_stay_when_none_some_and_all_drafts_are_right(
+    plain, monkeypatch, layout, k, burst
+):
+    monkeypatch.setattr(memory, "default_burst", lambda *_: burst)
     golden = ALL[1]  # of 7 tokens, so that the window fills on the way
     [expected] = plain.generate(golden.prompt, LONG)
     assert expected.token_ids[:12] == golden.greedy.tolist()
@@ -117,6 +122,7 @@ def test_greedy_tokens_stay_when_none_some_and_all_drafts_are_right(plain, monke
     monkeypatch.setattr(Scheduler, "confirm", spy)
     options = {"draft": "ngram", "num_draft_tokens": k, "kv_layout": layout}
     llm = poisoned(LLM(plain, **options, **SETTINGS))
+    assert llm._engine.limits.burst == burst
     [completion] = llm.generate(golden.prompt, LONG)
     assert counts[0] and counts[1] and counts[k]
     assert completion.token_ids == expected.token_ids
@@ -141,9 +147,10 @@ def test_greedy_tokens_stay_when_none_some_and_all_drafts_are_right(plain, monke
 
 
 @pytest.mark.slow
-def test_ngram_drafts_change_no_token_in_a_crowd():
-    settings = SETTINGS | {"max_num_seqs": 2, "dtype": "float32"}
+def test_ngram_drafts_change_no_token_in_a_crowd(monkeypatch):
+    settings = SETTINGS | {"max_num_seqs": 2, "max_batch_tokens": 32, "dtype": "float32"}
     plain = LLM(GOLDENS / "llama", **settings)
+    monkeypatch.setattr(memory, "default_burst", lambda *_: 3)
     prompts = [golden.prompt for golden in goldens_of("llama")]
     drawn = replace(LONG, temperature=1, top_k=2, seed=1, logprobs=2)
     params = [LONG, drawn, replace(LONG, max_tokens=9, repetition_penalty=2), LONG]

@@ -4,18 +4,20 @@ Where a kernel would store a token's key or a sequence's state, the simulation s
 prefix that produced it. So a stale, shared or misplaced page shows at the first read.
 """
 
-from collections import Counter
+from collections import Counter, namedtuple
 from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gemma4_yoco.engine import memory
+from gemma4_yoco.engine.history import Choice
 from gemma4_yoco.engine.loop import Engine
 from gemma4_yoco.engine.scheduler import Scheduler
 from gemma4_yoco.engine.sequence import Sequence
@@ -24,6 +26,7 @@ from kv_layout import Geometry, Group, StateGroup
 from kv_layout.offload import Move, Offload, Restore
 
 MAX_LEN = 48
+Values = namedtuple("Values", "chosen")
 
 
 def following(prefix):
@@ -64,6 +67,12 @@ class Device:
             return None
         self.seen[step.shape.kind] += 1
         assert step.shape in self.shapes or replace_kind(step.shape) in self.shapes
+        self.seen[step.shape.kind, "burst"] += step.burst > 1
+        steps = [self.advance(step) for _ in range(step.burst)]
+        values = jax.tree.map(lambda *each: np.stack(each), *steps) if step.burst > 1 else steps[0]
+        return lambda: values
+
+    def advance(self, step):
         batch, fed = step.batch, {}
         assert batch.query_lens.max() <= batch.max_query_len
         assert batch.query_lens[: batch.decoding].max(initial=0) <= 1
@@ -74,17 +83,18 @@ class Device:
             else:
                 fed[i] = self.prefill(rows, batch, i), 0
 
-        values, decodes = [], np.count_nonzero(batch.query_lens[: len(step.slots)])
-        assert sum(o.stop - o.start for o in step.outputs) <= decodes + self.max_rows
-        for output in step.outputs:
-            tokens, accepted = fed[step.rows.sequences[output.number]]
-            assert step.rows.counts[output.number] == output.stop - output.start
-            assert step.rows.counts[: output.number + 1].sum() == output.place.stop
+        decodes, outputs = np.count_nonzero(batch.query_lens[: len(step.slots)]), step.outputs
+        assert sum(o.stop - o.start for o in outputs) <= decodes + self.max_rows
+        new = np.zeros((len(outputs), 1 + self.limits.draft_tokens), int)
+        chosen = Choice(new, None, accepted=np.zeros(len(outputs), int))
+        for i, output in enumerate(outputs):
+            tokens, accepted = fed[step.rows.sequences[i]]
+            assert (output.number, step.rows.counts[i]) == (i, output.stop - output.start)
+            assert step.rows.counts[: i + 1].sum() == output.place.stop
             if output.chooses:
                 self.history[output.slot] = tokens = (*tokens, following(tokens))
-            values.append((tokens[-1 - accepted :], accepted))
-        tokens, accepted = zip(*values, strict=True) if values else ((), ())
-        return lambda: SimpleNamespace(tokens=tokens, chosen=SimpleNamespace(accepted=accepted))
+            new[i, : 1 + accepted], chosen.accepted[i] = tokens[-1 - accepted :], accepted
+        return Values(chosen)
 
     def prefill(self, rows, batch, i):
         past, new = batch.past_lens[i], batch.tokens[slice(*batch.query_starts[i : i + 2])]
@@ -96,14 +106,7 @@ class Device:
 
     def decode(self, rows, slot, bound, step):
         tokens, kind = self.history[slot][:bound], step.shape.kind
-        if step.burst > 1:
-            self.seen["burst"] += 1
-            for _ in range(step.burst - 1):
-                self.feed(rows, tokens, len(tokens) - 1)
-                tokens = (*tokens, following(tokens))
-            assert len(tokens) == bound
-            self.feed(rows, tokens, bound - 1)
-            return tokens, step.burst - 1
+        assert step.burst == 1 or tokens == self.history[slot]  # no step of a burst is wasted
         past, room = len(tokens) - 1, min(bound - len(tokens), self.limits.draft_tokens)
         room = room if kind is Kind.DRAFT else 0
         accepted = int(self.rng.integers(room + 1))
@@ -136,7 +139,8 @@ class Device:
         sequence = output.sequence
         given = range(output.start, min(output.stop, sequence.prompt_len - 1))
         self.rows.setdefault(sequence, []).extend(given)
-        for token in values.tokens[output.number] if output.chooses else ():
+        count = 1 + values.chosen.accepted[output.number] if output.chooses else 0
+        for token in values.chosen.tokens[output.number, :count]:
             sequence.append(token)
         return sequence.known > sequence.length
 
@@ -204,7 +208,7 @@ def geometry_of(kind, window=5, page_size=2):
     spare=st.sampled_from([0, 100, 400, 4000, 100_000]),
     seed=st.integers(0, 999),
     max_num_seqs=st.sampled_from([1, 3, 64]),
-    max_batch_tokens=st.sampled_from([1, 5, 16, 100]),
+    max_batch_tokens=st.sampled_from([1, 5, 18, 100]),
     caching=st.sampled_from([(False, 0), (True, 0), (True, 100), (True, 3000)]),
     drafts=st.sampled_from([0, 0, 1, 4]),
     burst=st.sampled_from([1, 3, 8]),
@@ -232,7 +236,10 @@ def test_a_last_token_that_drafts_reached_early_is_not_published_as_fed():
 
 @pytest.mark.parametrize(
     ("decoding", "own"),
-    [({"draft_tokens": 2}, (Kind.DRAFT, "accepted")), ({"burst": 4}, ("burst",))],
+    [
+        ({"draft_tokens": 1, "burst": 2}, ((Kind.DRAFT, "burst"), "accepted")),
+        ({"burst": 4}, ((Kind.DECODE, "burst"),)),
+    ],
 )
 def test_the_simulation_meets_every_event(decoding, own):
     seen = simulate(
