@@ -151,3 +151,19 @@ def test_jitted_generate_and_llm_agree_with_the_xla_backend(layout, page_size):
         whole = [[*prompt, *new] for prompt, new in zip(prompts, tokens, strict=True)]
         expected = oracle.score(whole, start=[len(prompt) for prompt in prompts])
         np.testing.assert_allclose(logprobs, expected, atol=0.1)
+
+
+@pytest.mark.parametrize("draft", ["ngram", "random:tiny-assistant"])
+def test_bursts_of_drafts_agree_with_the_xla_backend(draft):
+    prompts = [np.random.default_rng(0).integers(512, size=length) for length in (300, 1, 77)]
+    params = SamplingParams(max_tokens=100, temperature=0, ignore_eos=True, logprobs=0)
+    llm = LLM("random:tiny", **SETTINGS, draft=draft, num_draft_tokens=3)
+    assert llm._engine.limits.burst > 1
+    completions = llm.generate(prompts, params)
+    if draft == "ngram":  # a random model repeats itself, but a random assistant is seldom right
+        assert any(1.2 < completion.accepted_length < 4 for completion in completions)
+
+    oracle = LLM("random:tiny", dtype="float32", attention="xla")
+    whole = [c.prompt_token_ids + c.token_ids for c in completions]
+    expected = oracle.score(whole, start=[len(prompt) for prompt in prompts])
+    np.testing.assert_allclose([c.logprobs for c in completions], expected, atol=0.1)
