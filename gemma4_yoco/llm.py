@@ -114,14 +114,14 @@ class LLM:
         drafting.check_weights()
 
         use_persistent_cache()
-        self._model: Model = shared or Model.of(
-            checkpoint.load(dtype, mesh), checkpoint.generation, mesh
-        )
+        with jax.set_mesh(None):  # `tensor_parallel` alone says which devices to use
+            self._model: Model = shared or Model.of(
+                checkpoint.load(dtype, mesh), checkpoint.generation, mesh
+            )
+            assistant = drafting.load(self._model)
+            runner = Runner(self._model, assistant, geometry, limits, backend, fast_prefill)
         self._fingerprint: Callable[[], str] = (
             model._fingerprint if isinstance(model, LLM) else checkpoint.fingerprinter()
-        )
-        runner = Runner(
-            self._model, drafting.load(self._model), geometry, limits, backend, fast_prefill
         )
         self._ngrams = draft == "ngram"
         self._engine = Engine(runner, kept, limits, progress)

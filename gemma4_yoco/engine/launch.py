@@ -16,15 +16,15 @@ from jaxlib.xla_client import ArrayImpl, batched_device_put
 def launcher(compiled: Compiled, place: Mesh | Sharding) -> Callable[..., Any]:
     """The JAX arrays that the result is given must be in `place` already."""
     inner: Any = compiled._executable
-    # These work through JAX's own call, as does a program with a `jax.debug.print` in it.
-    debugging = jax.config.values["jax_debug_nans"] or jax.config.values["jax_debug_infs"]
-    if isinstance(place, Mesh) or debugging or inner.unsafe_call.has_host_callbacks:
+    if isinstance(place, Mesh) or inner.unsafe_call.has_host_callbacks:  # as in `jax.debug.print`
         return compiled
     constants = jax.device_put(compiled._params.const_args, place)  # large ones are arguments
     used, devices = sorted(inner._kept_var_idx), list(place.device_set)
-    outputs = compiled.out_tree
+    outputs: Any = compiled.out_tree
 
     def launch(*args: Any) -> Any:
+        if jax.debug_nans.value or jax.debug_infs.value:
+            return compiled(*args)
         leaves = [*constants, *jax.tree.leaves(args)]
         arrays = [
             # jax.device_put would take three times as long.

@@ -117,8 +117,9 @@ class Engine:
         """A call has the engine to itself. Another thread waits; its own callback never could.
 
         An exception can fall anywhere in the books, so it empties them, the prefix cache too.
+        The programs run where the weights are, whatever mesh the caller has set.
         """
-        with self._lock:
+        with self._lock, jax.set_mesh(None):
             if self._busy:
                 raise InputError("an LLM cannot be called from its own on_text callback")
             try:

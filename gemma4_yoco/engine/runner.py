@@ -61,7 +61,7 @@ class Runner:
         self._place = model.mesh or model.weights[0].sharding
         self.programs = Programs(self._place, Shelf.beside_jax_cache(self._place, configs))
         self.rehearsing = False
-        self._assistant, self._geometry, self._limits = assistant, geometry, limits
+        self._assistant, self._geometry, self._limits = self._placed(assistant), geometry, limits
         self._vocabulary = model.decoder.vocabulary
         self._allocate()
 
@@ -236,5 +236,8 @@ class Runner:
             jnp.zeros(slots, jnp.int32),
             jnp.zeros(hidden, model.dtype) if self._assistant else None,
         )
-        if not model.mesh:  # committed, as the programs return them. This copies nothing
-            self.cache, self._history = jax.device_put((self.cache, self._history), self._place)
+        self.cache, self._history = self._placed((self.cache, self._history))
+
+    def _placed[T](self, arrays: T) -> T:
+        """Committed to the weights' device, as a launch needs. Those there are not copied."""
+        return arrays if self.model.mesh else jax.device_put(arrays, self._place)

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gemma4_yoco import LLM
+from gemma4_yoco import LLM, SamplingParams
 from gemma4_yoco.engine.launch import launcher
-from tests.gemma4_yoco.goldens import GOLDENS
+
+SETTINGS = {"dtype": "float32", "max_model_len": 64, "max_num_seqs": 1, "attention": "xla"}
 
 
 def program(total, unused, parts):
@@ -19,20 +20,22 @@ def arguments(row):
     return jnp.ones(2), jnp.zeros(5), parts
 
 
-def launch(*args):
-    compiled = jax.jit(program, donate_argnums=0).lower(*args).compile()
-    return launcher(compiled, args[0].sharding)(*args)
+def launcher_of(*args):
+    return launcher(jax.jit(program, donate_argnums=0).lower(*args).compile(), args[0].sharding)
 
 
 def test_host_arrays_go_up_and_unused_ones_are_skipped_and_donated_ones_are_gone():
     args = arguments([1, 1])
-    np.testing.assert_equal(jax.device_get(launch(*args)), ([11, 11], {"log": [0, 0]}))
+    results = launcher_of(*args)(*args)
+    np.testing.assert_equal(jax.device_get(results), ([11, 11], {"log": [0, 0]}))
     assert args[0].is_deleted() and not args[1].is_deleted()
 
 
-def test_jax_can_still_look_for_nans():
+def test_jax_can_look_for_nans_in_a_program_that_has_run_before():
+    log = launcher_of(*arguments([1, -1]))
+    assert np.isnan(log(*arguments([1, -1]))[1]["log"][1])
     with jax.debug_nans(True), pytest.raises(Exception, match=r"(?i)nan"):
-        launch(*arguments([1, -1]))
+        log(*arguments([1, -1]))
 
 
 def test_a_program_gets_the_large_constants_that_it_closes_over():
@@ -49,13 +52,26 @@ def test_a_program_can_still_print(capsys):
     assert capsys.readouterr().out == "1.0\n"
 
 
-def test_an_llm_runs_where_its_weights_are_whatever_the_default_device():
-    settings = {"dtype": "float32", "max_model_len": 64, "max_num_seqs": 1}
-    expected, second = LLM(GOLDENS / "llama", **settings).score([1, 2, 3]), jax.devices("cpu")[1]
+def greedy(llm):
+    return llm.generate([1, 2, 3], SamplingParams(max_tokens=5, temperature=0))[0].token_ids
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return greedy(LLM("random:tiny", **SETTINGS))
+
+
+def test_an_llm_runs_where_its_weights_are_whatever_the_default_device(expected):
+    second = jax.devices("cpu")[1]
     with jax.default_device(second):
-        llm = LLM(GOLDENS / "llama", **settings, attention="xla")
-    for each in (llm, LLM(llm, **settings, attention="xla")):
-        np.testing.assert_allclose(each.score([1, 2, 3]), expected, rtol=1e-4)
-        assert {d for x in jax.tree.leaves(each._engine.runner.cache) for d in x.devices()} == {
-            second
-        }
+        llm = LLM("random:tiny", **SETTINGS)
+    for each in (llm, LLM(llm, **SETTINGS, draft="random:tiny-assistant")):
+        assert greedy(each) == expected
+        assert all(x.devices() == {second} for x in jax.tree.leaves(each._engine.runner.cache))
+
+
+def test_an_llm_takes_no_notice_of_its_callers_mesh(expected):
+    outside = LLM("random:tiny", **SETTINGS)
+    with jax.set_mesh(mesh := jax.sharding.Mesh(jax.devices("cpu"), "x")):
+        assert greedy(outside) == greedy(LLM("random:tiny", **SETTINGS)) == expected
+        assert jax.sharding.get_abstract_mesh() == mesh.abstract_mesh
