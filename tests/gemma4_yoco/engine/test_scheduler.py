@@ -68,6 +68,7 @@ class Device:
         self.seen[step.shape.kind] += 1
         assert step.shape in self.shapes or replace_kind(step.shape) in self.shapes
         self.seen[step.shape.kind, "burst"] += step.burst > 1
+        assert step.burst == 1 or not any(output.sequence.stepwise for output in step.outputs)
         steps = [self.advance(step) for _ in range(step.burst)]
         values = jax.tree.map(lambda *each: np.stack(each), *steps) if step.burst > 1 else steps[0]
         return lambda: values
@@ -166,6 +167,7 @@ def simulate(geometry, spare, seed, **features):
         prompt[rng.integers(2 * size) :] ^= 1
         first = int(rng.integers(size)) if rng.random() < 0.2 else size - 1
         coming.append(Sequence(prompt, first, int(rng.integers(size, MAX_LEN)), first))
+        coming[-1].stepwise = size % 8 == 0
     sequences, cancelled = coming[:], set()
 
     def poll():
@@ -232,6 +234,11 @@ def test_every_sequence_reads_its_own_past_and_every_page_comes_back(
 def test_a_last_token_that_drafts_reached_early_is_not_published_as_fed():
     features = {"max_num_seqs": 1, "max_batch_tokens": 16, "prefix_cache": True, "draft_tokens": 4}
     assert simulate(geometry_of("plain"), 0, 208, **features)["cached_tokens"]
+
+
+def test_a_burst_of_drafts_fits_a_sliding_table_that_is_sized_for_small_steps():
+    features = {"max_num_seqs": 1, "max_batch_tokens": 6, "draft_tokens": 1, "burst": 8}
+    assert simulate(geometry_of("sliding", 3, 1), 0, 0, **features)[Kind.DRAFT, "burst"]
 
 
 @pytest.mark.parametrize(
