@@ -133,6 +133,19 @@ def test_large_models_first_layers_lose_no_more_on_mosaic_than_on_xla(
         assert ours <= 1.5 * portable
 
 
+def assert_scored_as_on_xla(prompts, *results):
+    """Each result is the new tokens and their log-probabilities, by prompt."""
+    oracle = LLM("random:tiny", dtype="float32", attention="xla")
+    for tokens, logprobs in results:
+        whole = [[*prompt, *new] for prompt, new in zip(prompts, tokens, strict=True)]
+        expected = oracle.score(whole, start=[len(prompt) for prompt in prompts])
+        np.testing.assert_allclose(logprobs, expected, atol=0.1)
+
+
+def result_of(completions):
+    return [c.token_ids for c in completions], [c.logprobs for c in completions]
+
+
 @pytest.mark.parametrize(("layout", "page_size"), [("page-major", 16), ("layer-major", 1)])
 def test_jitted_generate_and_llm_agree_with_the_xla_backend(layout, page_size):
     rng = np.random.default_rng(0)
@@ -141,16 +154,8 @@ def test_jitted_generate_and_llm_agree_with_the_xla_backend(layout, page_size):
     settings = {"kv_layout": layout, "page_size": page_size, "max_batch_tokens": 256}
     llm = LLM("random:tiny", dtype="bfloat16", attention="mosaic", **settings)
     out = gemma4_yoco.generate(llm._model, prompts, params, attention="mosaic", **settings)
-    completions = llm.generate(prompts, params)
-
-    oracle = LLM("random:tiny", dtype="float32", attention="xla")
-    for tokens, logprobs in (
-        (np.asarray(out.tokens).tolist(), out.logprobs),
-        ([c.token_ids for c in completions], [c.logprobs for c in completions]),
-    ):
-        whole = [[*prompt, *new] for prompt, new in zip(prompts, tokens, strict=True)]
-        expected = oracle.score(whole, start=[len(prompt) for prompt in prompts])
-        np.testing.assert_allclose(logprobs, expected, atol=0.1)
+    jitted = np.asarray(out.tokens).tolist(), out.logprobs
+    assert_scored_as_on_xla(prompts, jitted, result_of(llm.generate(prompts, params)))
 
 
 @pytest.mark.parametrize("draft", ["ngram", "random:tiny-assistant"])
@@ -162,8 +167,4 @@ def test_bursts_of_drafts_agree_with_the_xla_backend(draft):
     completions = llm.generate(prompts, params)
     if draft == "ngram":  # a random model repeats itself, but a random assistant is seldom right
         assert any(1.2 < completion.accepted_length < 4 for completion in completions)
-
-    oracle = LLM("random:tiny", dtype="float32", attention="xla")
-    whole = [c.prompt_token_ids + c.token_ids for c in completions]
-    expected = oracle.score(whole, start=[len(prompt) for prompt in prompts])
-    np.testing.assert_allclose([c.logprobs for c in completions], expected, atol=0.1)
+    assert_scored_as_on_xla(prompts, result_of(completions))
