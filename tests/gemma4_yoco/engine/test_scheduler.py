@@ -210,7 +210,7 @@ def geometry_of(kind, window=5, page_size=2):
     spare=st.sampled_from([0, 100, 400, 4000, 100_000]),
     seed=st.integers(0, 999),
     max_num_seqs=st.sampled_from([1, 3, 64]),
-    max_batch_tokens=st.sampled_from([1, 5, 18, 100]),
+    max_batch_tokens=st.sampled_from([1, 5, 16, 18, 100]),
     caching=st.sampled_from([(False, 0), (True, 0), (True, 100), (True, 3000)]),
     drafts=st.sampled_from([0, 0, 1, 4]),
     burst=st.sampled_from([1, 3, 8]),
@@ -244,6 +244,7 @@ def test_a_burst_of_drafts_fits_a_sliding_table_that_is_sized_for_small_steps():
 @pytest.mark.parametrize(
     ("decoding", "own"),
     [
+        ({"draft_tokens": 2}, (Kind.DRAFT, "accepted")),
         ({"draft_tokens": 1, "burst": 2}, ((Kind.DRAFT, "burst"), "accepted")),
         ({"burst": 4}, ((Kind.DECODE, "burst"),)),
     ],
