@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from gemma4_yoco.errors import InputError
 
 if TYPE_CHECKING:
-    from gemma4_yoco.drafts import load_draft
-    from gemma4_yoco.functional import decode, generate, init_cache, prefill
+    from gemma4_yoco.checkpoint.loader import load
+    from gemma4_yoco.functional.api import decode, generate, init_cache, prefill
     from gemma4_yoco.llm import LLM
-    from gemma4_yoco.model import load
-    from gemma4_yoco.sampling_params import SamplingParams
+    from gemma4_yoco.sampling.params import SamplingParams
+    from gemma4_yoco.speculative.drafter import load_draft
 
 __all__ = [
     "LLM",
@@ -26,9 +26,9 @@ __all__ = [
 
 _HOMES = {
     "LLM": "llm",
-    "load": "model",
-    "load_draft": "drafts",
-    "SamplingParams": "sampling_params",
+    "load": "checkpoint.loader",
+    "load_draft": "speculative.drafter",
+    "SamplingParams": "sampling.params",
 }
 
 
@@ -36,7 +36,7 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, so that `gemma4-yoco --help` need not wait for JAX."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'functional')}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'functional.api')}"), name)
 
 
 def __dir__() -> list[str]:

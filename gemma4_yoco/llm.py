@@ -12,23 +12,25 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from gemma4_yoco import sharding
 from gemma4_yoco.checkpoint import Checkpoint, open_checkpoint
-from gemma4_yoco.compilation import use_persistent_cache
-from gemma4_yoco.completion import Collector, Completion
-from gemma4_yoco.drafts import plan_drafts
+from gemma4_yoco.checkpoint.loader import resolve_dtype
 from gemma4_yoco.engine import memory, sequence
-from gemma4_yoco.engine.loop import Engine, Task
+from gemma4_yoco.engine.core import Engine, Task
+from gemma4_yoco.engine.kv_transfer import export_prefix, import_prefix
+from gemma4_yoco.engine.model_runner import Runner
+from gemma4_yoco.engine.output import Collector, Completion
 from gemma4_yoco.engine.prefix_file import Identity, read_prefix, write_prefix
-from gemma4_yoco.engine.prefixes import export_prefix, import_prefix
 from gemma4_yoco.engine.requests import Generating, Request, Token
-from gemma4_yoco.engine.runner import Runner
 from gemma4_yoco.engine.tasks import Capturing, Predicting, Scoring
 from gemma4_yoco.errors import PromptError, SettingError
-from gemma4_yoco.inputs import integer, params_for, token_ids
-from gemma4_yoco.model import Model, resolve_dtype
-from gemma4_yoco.models import weight_bytes
-from gemma4_yoco.sampling_params import SamplingParams
+from gemma4_yoco.models import partition
+from gemma4_yoco.models.model import Model
+from gemma4_yoco.models.registry import weight_bytes
+from gemma4_yoco.runtime import device, sharding
+from gemma4_yoco.runtime.compilation import use_persistent_cache
+from gemma4_yoco.sampling.params import SamplingParams
+from gemma4_yoco.sampling.validation import integer, params_for, token_ids
+from gemma4_yoco.speculative.drafter import plan_drafts
 from gemma4_yoco.text import Delta, Message, Tokenizer, load_tokenizer
 from kv_layout import Geometry, Layout
 from pallas_kernels import choose_backend
@@ -80,11 +82,11 @@ class LLM:
             if quantization not in (None, shared.config.quantization):
                 raise SettingError(f"the other LLM's weights are not quantised to {quantization}")
             dtype, mesh = shared.dtype, shared.mesh
-            if tensor_parallel != 1 and sharding.mesh_for(shared.config, tensor_parallel) != mesh:
+            if tensor_parallel != 1 and partition.mesh_for(shared.config, tensor_parallel) != mesh:
                 raise SettingError("the other LLM's weights are on other devices")
         else:
             checkpoint = open_checkpoint(model, quantization=quantization, progress=progress)
-            mesh = sharding.mesh_for(checkpoint.config, tensor_parallel)
+            mesh = partition.mesh_for(checkpoint.config, tensor_parallel)
         config, dtype = checkpoint.config, resolve_dtype(dtype, checkpoint)
         devices, layout = sharding.size_of(mesh), Layout.parse(kv_layout)
         geometry = Geometry(config.device_groups(devices), layout, page_size, dtype, kv_dtype)
@@ -96,15 +98,15 @@ class LLM:
             _size("kv_cache_bytes", kv_cache_bytes) or memory.default_cache_bytes(weights, mesh),
             config.max_positions,
             max_model_len=_size("max_model_len", max_model_len),
-            max_num_seqs=_size("max_num_seqs", max_num_seqs) or memory.default_num_seqs(),
+            max_num_seqs=_size("max_num_seqs", max_num_seqs) or device.default_num_seqs(),
             max_batch_tokens=_size("max_batch_tokens", max_batch_tokens)
-            or memory.default_batch_tokens(),
+            or device.default_batch_tokens(),
             prefix_cache=bool(prefix_cache),
             host_cache_bytes=int(host_cache_bytes),
             draft_tokens=drafting.tokens,
             burst=memory.default_burst(config, geometry, devices),
         )
-        memory.bytes_left(weights, memory.pool_bytes(geometry, limits.pages), mesh)
+        device.bytes_left(weights, memory.pool_bytes(geometry, limits.pages), mesh)
         memory.check_host_tier(geometry, limits.host_cache_bytes, devices)
         backend = choose_backend(attention, geometry.groups, dtype, page_size if kv_dtype else None)
         self._checkpoint: Checkpoint = checkpoint

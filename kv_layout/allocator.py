@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 
 from kv_layout.batch import NO_PAGE
 from kv_layout.geometry import Geometry, Group, LayoutError
-from kv_layout.ledger import Ledger
+from kv_layout.page_pool import Ledger
 
 
 class OutOfPagesError(LayoutError):

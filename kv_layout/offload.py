@@ -17,7 +17,7 @@ from jaxtyping import Int
 from kv_layout.batch import NO_PAGE
 from kv_layout.cache import Cache
 from kv_layout.geometry import Geometry
-from kv_layout.ledger import Key
+from kv_layout.page_pool import Key
 from kv_layout.pages import gather_pages, move_pages, scatter_pages
 
 BLOCK_BYTES = 64 * 2**20

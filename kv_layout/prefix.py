@@ -18,8 +18,8 @@ from jaxtyping import Int
 from kv_layout.allocator import Allocator
 from kv_layout.batch import NO_PAGE
 from kv_layout.geometry import Geometry
-from kv_layout.ledger import Key
 from kv_layout.offload import Block, HostTier, Move, Offload, Restore, Transfer, padded_ids
+from kv_layout.page_pool import Key
 
 type Tokens = Int[np.ndarray, " tokens"]
 

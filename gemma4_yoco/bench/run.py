@@ -11,13 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from gemma4_yoco import work
-from gemma4_yoco.bench import contenders
+from gemma4_yoco.bench import candidates
+from gemma4_yoco.bench.candidates import Contender
 from gemma4_yoco.bench.ceilings import measure_ceilings
-from gemma4_yoco.bench.contenders import Contender
-from gemma4_yoco.bench.turns import take_turns
+from gemma4_yoco.bench.timing import take_turns
+from gemma4_yoco.checkpoint.to_transformers import import_peer, transformers_model
 from gemma4_yoco.llm import LLM
-from gemma4_yoco.peer import import_peer, transformers_model
+from gemma4_yoco.models import cost
 from kv_layout import Layout
 
 FORMAT_VERSION = 1
@@ -70,7 +70,7 @@ def _time_contenders(
     layout, fast = settings["kv_layout"], settings["fast_prefill"]
     llm = LLM(**settings, progress=True)
     model, llms = llm._model, [llm]
-    field = [contenders.ours(llm, layout, fast)]
+    field = [candidates.ours(llm, layout, fast)]
     if compare:
         (other,) = set(Layout) - {layout}
         for its_layout, its_fast in ((other.value, fast), (layout, not fast)):
@@ -80,7 +80,7 @@ def _time_contenders(
                 "fast_prefill": its_fast,
             }
             llms.append(LLM(**settings | changes))
-            field.append(contenders.ours(llms[-1], its_layout, its_fast, its_layout != layout))
+            field.append(candidates.ours(llms[-1], its_layout, its_fast, its_layout != layout))
     rng = np.random.default_rng(0)
 
     def seconds(contender: Contender, batch: int, length: int, tokens: int) -> float:
@@ -133,26 +133,26 @@ def _time_contenders(
         device = "cpu" if jax.default_backend() == "cpu" else "cuda"
         peer = transformers_model(llm._checkpoint, model.dtype.name, device)
     if against_eager:
-        field.append(contenders.transformers(peer))
+        field.append(candidates.transformers(peer))
         warm_up(field[-1])
 
     for length in load.prompt_lens:
         say(f"Timing the first token after {length}")
         medians = race(first_token, length, field)
         for contender, median in medians.items():
-            flops = work.prefill_flops(model.config, length, contender.fast_prefill)
+            flops = cost.prefill_flops(model.config, length, contender.fast_prefill)
             report["first_token"].append(
                 {"setting": contender.name, "tokens": length, "seconds": median, "flops": flops}
             )
     if against_compiled:  # its prefill is not compiled, so only its decode is timed
         say("Compiling transformers, which takes minutes")
-        field.append(contenders.compiled_transformers(peer, load.context + load.decode_steps + 1))
+        field.append(candidates.compiled_transformers(peer, load.context + load.decode_steps + 1))
         for batch in [*load.batch_sizes] * _GRAPH_WARM_UPS:
             decode_step(batch, field[-1])
     context = load.context + load.decode_steps // 2
     for batch in load.batch_sizes:
         say(f"Timing decode at batch {batch}")
-        read = work.decode_bytes(model.config, llm._engine.geometry, batch, context)
+        read = cost.decode_bytes(model.config, llm._engine.geometry, batch, context)
         decoders = [contender for contender in field if contender.decodes]
         medians = race(decode_step, batch, decoders)
         for contender, median in medians.items():

@@ -16,8 +16,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from gemma4_yoco.checkpoint.converted import FORMAT, MANIFEST, WEIGHTS, cause_of, open_array
-from gemma4_yoco.checkpoint.files import DTYPES, TOKENIZER_FILES
 from gemma4_yoco.checkpoint.fingerprint import digest
+from gemma4_yoco.checkpoint.safetensors_files import DTYPES, TOKENIZER_FILES
 from gemma4_yoco.checkpoint.source import Checkpoint
 from gemma4_yoco.checkpoint.stream import blocks
 from gemma4_yoco.checkpoint.weights import Weights

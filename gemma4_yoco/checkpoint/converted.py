@@ -18,10 +18,10 @@ import numpy as np
 import tensorstore
 
 from gemma4_yoco.checkpoint.fields import Fields
-from gemma4_yoco.checkpoint.files import Tensor
 from gemma4_yoco.checkpoint.fingerprint import digest
+from gemma4_yoco.checkpoint.safetensors_files import Tensor
 from gemma4_yoco.errors import CheckpointError
-from gemma4_yoco.stored import Part
+from gemma4_yoco.models.weight_spec import Part
 
 FORMAT = 1
 MANIFEST = "gemma4-yoco.json"

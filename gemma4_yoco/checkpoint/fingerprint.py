@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from gemma4_yoco.checkpoint.files import weight_files
+from gemma4_yoco.checkpoint.safetensors_files import weight_files
 from gemma4_yoco.errors import CheckpointError
 
 

@@ -3,24 +3,12 @@
 import json
 import math
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from gemma4_yoco.checkpoint.fields import Fields
+from gemma4_yoco.sampling.params import GenerationDefaults
 
 _ADDED_TOKENS = re.compile(r'"added_tokens"\s*:\s*(?=\[)')
-
-
-@dataclass(frozen=True)
-class GenerationDefaults:
-    """A setting is None where the checkpoint has none."""
-
-    bos_id: int | None = None
-    stop_ids: tuple[int, ...] = ()
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
 
 
 def parse_generation(generation: Fields, tokenizer: Fields, *configs: Fields) -> GenerationDefaults:

@@ -8,7 +8,7 @@ import huggingface_hub
 from huggingface_hub import errors, logging
 from huggingface_hub.utils import disable_progress_bars
 
-from gemma4_yoco.checkpoint.files import INDEX, TOKENIZER_FILES
+from gemma4_yoco.checkpoint.safetensors_files import INDEX, TOKENIZER_FILES
 from gemma4_yoco.errors import CheckpointError
 
 _SMALL_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES, INDEX]

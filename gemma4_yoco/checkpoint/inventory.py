@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from gemma4_yoco.checkpoint.files import Tensor
+from gemma4_yoco.checkpoint.safetensors_files import Tensor
 from gemma4_yoco.checkpoint.stream import blocks
-from gemma4_yoco.config import ModelConfig
 from gemma4_yoco.errors import CheckpointError
-from gemma4_yoco.stored import Part, Stored
+from gemma4_yoco.models.config import ModelConfig
+from gemma4_yoco.models.weight_spec import Part, Stored
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 _FLOATS = ("BF16", "F16", "F32")

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Shaped, UInt32
 
-from gemma4_yoco.stored import Part, Stored
+from gemma4_yoco.models.weight_spec import Part, Stored
 
 _STEP = np.uint32(0x9E3779B9)  # 2^32 / golden ratio: successive counters land far apart
 _HALF_RANGE = 2**15

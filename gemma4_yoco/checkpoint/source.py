@@ -15,22 +15,23 @@ from jax.typing import DTypeLike
 from rich.console import Console
 from rich.progress import track
 
-from gemma4_yoco import sharding
-from gemma4_yoco.checkpoint import converted, files, hub
-from gemma4_yoco.checkpoint.families import parse_config, text_fields
-from gemma4_yoco.checkpoint.families.assistant import parse as parse_assistant
+from gemma4_yoco.checkpoint import converted, hub, safetensors_files
 from gemma4_yoco.checkpoint.fields import Fields
 from gemma4_yoco.checkpoint.fingerprint import fingerprinter
-from gemma4_yoco.checkpoint.generation import GenerationDefaults, parse_generation
+from gemma4_yoco.checkpoint.generation import parse_generation
+from gemma4_yoco.checkpoint.hf_config import parse_config, text_fields
+from gemma4_yoco.checkpoint.hf_config.assistant import parse as parse_assistant
 from gemma4_yoco.checkpoint.inventory import HEAD, check_tied, match_tensors
 from gemma4_yoco.checkpoint.presets import ASSISTANTS, GENERATION, PRESETS
 from gemma4_yoco.checkpoint.random_weights import random_array
 from gemma4_yoco.checkpoint.stream import read_array
 from gemma4_yoco.checkpoint.weights import Weights
-from gemma4_yoco.config import ModelConfig
 from gemma4_yoco.errors import CheckpointError, SettingError
-from gemma4_yoco.models import abstract_model
+from gemma4_yoco.models import partition
+from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.models.decoder import Decoder
+from gemma4_yoco.models.registry import abstract_model
+from gemma4_yoco.sampling.params import GenerationDefaults
 from pallas_kernels.quantized import FP8
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
@@ -59,7 +60,9 @@ class Checkpoint:
         )
         fill = partial(weights.fill, dtype=jnp.dtype(dtype))
         pending = self.track("Loading weights", abstract)
-        return jax.tree.unflatten(structure, [sharding.place(mesh, each, fill) for each in pending])
+        return jax.tree.unflatten(
+            structure, [partition.place(mesh, each, fill) for each in pending]
+        )
 
     def weights(self) -> Weights:
         """Downloads the weights if need be, and checks every tensor's name, shape and dtype."""
@@ -74,17 +77,20 @@ class Checkpoint:
             return Weights(self.config, random_array, dtypes, quantizes)
 
         if self.manifest is None:
-            names = files.weight_files(self.folder)
+            names = safetensors_files.weight_files(self.folder)
             if self.on_hub:
                 hub.fetch_weights(self.name, self.folder, names, progress=self.progress)
-            read_part, listed = files.read_part, files.read_headers(self.folder, names)
+            read_part, listed = (
+                safetensors_files.read_part,
+                safetensors_files.read_headers(self.folder, names),
+            )
         else:
             read_part = converted.read_part
             listed = converted.listed_tensors(self.folder, self.manifest)
         tensors = match_tensors(self.name, self.config, leaves, listed)
         if self.config.tied_head and HEAD in tensors:
             check_tied(tensors[HEAD], partial(read_part, tensors))
-        dtypes = {name: files.DTYPES[tensor.dtype] for name, tensor in tensors.items()}
+        dtypes = {name: safetensors_files.DTYPES[tensor.dtype] for name, tensor in tensors.items()}
         read = partial(read_array, partial(read_part, tensors))
         return Weights(self.config, read, dtypes, quantizes)
 

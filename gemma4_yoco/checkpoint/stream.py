@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Shaped
 
-from gemma4_yoco.stored import Part, Stored
+from gemma4_yoco.models.weight_spec import Part, Stored
 from pallas_kernels.quantized import FP8, quantize
 
 # Gives an array on the default device, for a model that runs in this dtype.

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemma4_yoco.checkpoint.stream import Read, read_quantized
-from gemma4_yoco.config import ModelConfig
-from gemma4_yoco.models import abstract_model
-from gemma4_yoco.stored import SCALES_SUFFIX, Stored
+from gemma4_yoco.models.config import ModelConfig
+from gemma4_yoco.models.registry import abstract_model
+from gemma4_yoco.models.weight_spec import SCALES_SUFFIX, Stored
 from pallas_kernels.quantized import FP8
 
 

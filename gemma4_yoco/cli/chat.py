@@ -9,7 +9,7 @@ import typer
 from gemma4_yoco.cli.options import EngineOptions, JsonFlag, SamplingOptions, TemplateOptions
 from gemma4_yoco.cli.output import Printer, note, print_completion, report
 from gemma4_yoco.errors import InputError
-from gemma4_yoco.files import STDIN, read_lines
+from gemma4_yoco.text.records import STDIN, read_lines
 
 _CLEAR = "/clear"
 

@@ -5,9 +5,9 @@ from typing import Any
 from gemma4_yoco.checkpoint import open_checkpoint
 from gemma4_yoco.cli.options import EngineOptions, TemplateOptions
 from gemma4_yoco.errors import PromptError, SettingError
-from gemma4_yoco.inputs import params_for, token_ids
 from gemma4_yoco.llm import tokenizer_of
-from gemma4_yoco.sampling_params import SamplingParams
+from gemma4_yoco.sampling.params import SamplingParams
+from gemma4_yoco.sampling.validation import params_for, token_ids
 from gemma4_yoco.text import Tokenizer
 from gemma4_yoco.text.chat import check_messages
 

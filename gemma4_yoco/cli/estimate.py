@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
-from gemma4_yoco import sharding
 from gemma4_yoco.checkpoint import open_checkpoint
+from gemma4_yoco.checkpoint.loader import resolve_dtype
 from gemma4_yoco.cli.options import MemoryOptions
 from gemma4_yoco.engine import memory
 from gemma4_yoco.errors import SettingError
-from gemma4_yoco.model import resolve_dtype
-from gemma4_yoco.models import weight_bytes
+from gemma4_yoco.models import partition
+from gemma4_yoco.models.registry import weight_bytes
+from gemma4_yoco.runtime import device
 from kv_layout import Geometry, StateGroup
 
 
@@ -46,7 +47,7 @@ def estimate(options: MemoryOptions, gpu_bytes: int | None) -> Estimate:
     dtype = resolve_dtype(
         "bfloat16" if on_gpu and options.dtype == "auto" else options.dtype, checkpoint
     )
-    sharding.check_divides(config, devices := options.tensor_parallel)
+    partition.check_divides(config, devices := options.tensor_parallel)
     geometry = Geometry(
         config.device_groups(devices),
         page_size=options.page_size,
@@ -54,7 +55,7 @@ def estimate(options: MemoryOptions, gpu_bytes: int | None) -> Estimate:
         kv_dtype=options.kv_dtype,
     )
     step = options.max_batch_tokens or (
-        memory.GPU_BATCH_TOKENS if on_gpu else memory.default_batch_tokens()
+        device.GPU_BATCH_TOKENS if on_gpu else device.default_batch_tokens()
     )
     length = options.max_model_len or config.max_positions
     if length > config.max_positions:
@@ -92,5 +93,5 @@ def estimate(options: MemoryOptions, gpu_bytes: int | None) -> Estimate:
 
 def _cache_bytes(weights: int, gpu_bytes: int | None) -> int:
     if gpu_bytes is None:
-        return memory.default_cache_bytes(weights) if weights < memory.free_device_bytes() else 0
+        return memory.default_cache_bytes(weights) if weights < device.free_device_bytes() else 0
     return memory.gpu_cache_bytes(gpu_bytes - weights)

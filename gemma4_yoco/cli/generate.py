@@ -13,8 +13,8 @@ import typer
 from gemma4_yoco.cli.options import EngineOptions, JsonFlag, SamplingOptions, TemplateOptions
 from gemma4_yoco.cli.output import Printer, print_completion
 from gemma4_yoco.errors import InputError, PromptError, SettingError
-from gemma4_yoco.files import STDIN, read_lines, read_records
-from gemma4_yoco.sampling_params import SamplingParams
+from gemma4_yoco.sampling.params import SamplingParams
+from gemma4_yoco.text.records import STDIN, read_lines, read_records
 
 if TYPE_CHECKING:
     from gemma4_yoco.cli.encoder import Encoder

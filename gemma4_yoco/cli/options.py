@@ -7,7 +7,7 @@ import typer
 
 from gemma4_yoco.cli.sizes import parse_size
 from gemma4_yoco.errors import SettingError
-from gemma4_yoco.sampling_params import SamplingParams
+from gemma4_yoco.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
     from gemma4_yoco.llm import LLM

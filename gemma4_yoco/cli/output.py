@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 if TYPE_CHECKING:
-    from gemma4_yoco.completion import Completion
+    from gemma4_yoco.engine.output import Completion
     from gemma4_yoco.text import Delta
 
 

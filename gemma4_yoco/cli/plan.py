@@ -38,7 +38,7 @@ def plan(
 
 
 def _rows(result: "Estimate") -> dict[str, str]:
-    from gemma4_yoco.engine.memory import format_bytes as size
+    from gemma4_yoco.runtime.device import format_bytes as size
 
     dtypes = " and ".join(filter(None, (result.quantization, result.dtype)))
     rows = {"model": result.model, "weights": f"{size(result.weight_bytes)} in {dtypes}"}

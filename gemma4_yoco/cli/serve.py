@@ -41,7 +41,7 @@ def serve(
         max_body_bytes=max_body_bytes,
         drain_seconds=drain_seconds,
     )
-    from gemma4_yoco.engine.service import Service
+    from gemma4_yoco.engine.async_engine import Service
 
     try:
         from gemma4_yoco.server import run

@@ -1,29 +1,25 @@
 """How large the KV pools are, and so how long and how many the sequences can be."""
 
 import bisect
-import os
 import sys
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
-from gemma4_yoco import sharding, work
-from gemma4_yoco.buckets import bucket
-from gemma4_yoco.config import ModelConfig
 from gemma4_yoco.errors import CacheTooSmallError, SettingError
+from gemma4_yoco.models import cost
+from gemma4_yoco.models.config import ModelConfig
+from gemma4_yoco.runtime.buckets import bucket
+from gemma4_yoco.runtime.device import GIB, bytes_left, format_bytes, host_bytes, launches_are_dear
 from kv_layout import AnyGroup, Geometry, Group
 
-GIB = 2**30
 WORKSPACE_BYTES = 3 * GIB  # left free on the device for a step's temporaries
 STEP_OUTPUT_BYTES = GIB // 4  # of whole distributions or hidden states
-GPU_BATCH_TOKENS = 8192
 _DRAFT_ROWS = 160  # drawing from so many takes 1 GiB, and arithmetic starts to bound the step
 _BURST_BYTES = 32 * GIB  # about 10 ms of reading weights. A launch takes the host up to 6 ms
 _LONGEST_BURST = 8
 _TOKENS_PER_SLOT = 2048  # the length of sequence that scarce memory is divided for
-_SMALLER_WEIGHTS = 'dtype="bfloat16", quantization="fp8" and tensor_parallel each make them smaller'
 
 
 @dataclass(frozen=True)
@@ -52,71 +48,22 @@ def _max_step(batch_tokens: int, draft_tokens: int) -> int:
     return max(batch_tokens, 2 * draft_tokens + 1)
 
 
-def format_bytes(size: int) -> str:
-    for unit, scale in (("GiB", GIB), ("MiB", 2**20), ("KiB", 2**10)):
-        if size >= scale:
-            return f"{size / scale:.4g} {unit}"
-    return f"{size} bytes"
-
-
-def default_batch_tokens() -> int:
-    return 512 if jax.default_backend() == "cpu" else GPU_BATCH_TOKENS
-
-
-def default_num_seqs() -> int:
-    return 16 if jax.default_backend() == "cpu" else 128
-
-
-def launches_are_dear() -> bool:
-    """On a CPU they are not, and decode is better off sharing the prompts' cross-decoder."""
-    return jax.default_backend() != "cpu"
-
-
 def default_burst(config: ModelConfig, geometry: Geometry, devices: int) -> int:
     """Enough decode steps to keep a GPU busy for longer than the host takes to launch them."""
     if not launches_are_dear():
         return 1
-    step_bytes = work.decode_bytes(config, geometry, batch=1, context=1)
+    step_bytes = cost.decode_bytes(config, geometry, batch=1, context=1)
     return min(-(-_BURST_BYTES * devices // step_bytes), _LONGEST_BURST)
-
-
-def free_device_bytes(mesh: Mesh | None = None) -> int:
-    """What JAX may still allocate, on the fullest device. On a CPU, the machine's memory."""
-    if mesh is None:
-        return _free_bytes(jax.local_devices()[0])
-    return sharding.least_of_all(mesh, min(map(_free_bytes, mesh.local_devices)))
-
-
-def _free_bytes(device: Any) -> int:
-    if stats := device.memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    return _host_bytes()
-
-
-def _host_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def check_host_tier(geometry: Geometry, size: int, devices: int) -> None:
     least = sum(map(geometry.page_bytes, geometry.groups))
-    most = _host_bytes() // min(devices, jax.local_device_count())
+    most = host_bytes() // min(devices, jax.local_device_count())
     if size and not least <= size <= most:
         raise SettingError(
             f"host_cache_bytes must be 0, or from a page's {format_bytes(least)} to the host's "
             f"{format_bytes(most)}, not {format_bytes(size)}"
         )
-
-
-def bytes_left(weights: int, pools: int = 0, mesh: Mesh | None = None) -> int:
-    """What the device will have free once these, which are not on it yet, are."""
-    free = free_device_bytes(mesh)
-    for what, size in (("the weights", weights), ("the weights and the KV cache", weights + pools)):
-        if size >= free:
-            raise SettingError(
-                f"{what} take {format_bytes(size)}, but the device has {format_bytes(free)} free; "
-                + ("lower kv_cache_bytes" if weights < free else _SMALLER_WEIGHTS)
-            )
-    return free - weights - pools
 
 
 def default_cache_bytes(weights: int, mesh: Mesh | None = None) -> int:

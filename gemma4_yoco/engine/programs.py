@@ -12,12 +12,12 @@ import jax
 from jax.sharding import Mesh, Sharding
 from jax.stages import Compiled, Lowered
 
-from gemma4_yoco import sharding
-from gemma4_yoco.compilation import compiler_options
-from gemma4_yoco.engine.launch import launcher
-from gemma4_yoco.engine.shelf import Shelf, put, take
-from gemma4_yoco.layers.vocabulary import Vocabulary
-from gemma4_yoco.model import Model
+from gemma4_yoco.models.layers.vocabulary import Vocabulary
+from gemma4_yoco.models.model import Model
+from gemma4_yoco.runtime import sharding
+from gemma4_yoco.runtime.compilation import compiler_options
+from gemma4_yoco.runtime.dispatch import launcher
+from gemma4_yoco.runtime.executable_cache import Shelf, put, take
 
 
 @cache

@@ -8,16 +8,15 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Int
 
-from gemma4_yoco.checkpoint import GenerationDefaults
-from gemma4_yoco.engine.history import Choice
-from gemma4_yoco.engine.loop import Rest
-from gemma4_yoco.engine.runner import Greedy, Runner
+from gemma4_yoco.engine.batching import Kind, Output, Step
+from gemma4_yoco.engine.core import Rest
+from gemma4_yoco.engine.model_runner import Greedy, Runner
 from gemma4_yoco.engine.sequence import Sequence
-from gemma4_yoco.engine.steps import Kind, Output, Step
-from gemma4_yoco.inputs import stop_ids
+from gemma4_yoco.engine.step_fns import Choice
 from gemma4_yoco.models.decoder import Hidden
-from gemma4_yoco.sampling_params import SamplingParams
-from gemma4_yoco.steering import Steering
+from gemma4_yoco.sampling.logits_processors import Steering
+from gemma4_yoco.sampling.params import GenerationDefaults, SamplingParams
+from gemma4_yoco.sampling.validation import stop_ids
 
 
 class Token(NamedTuple):

@@ -11,10 +11,10 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from gemma4_yoco.buckets import bucket
+from gemma4_yoco.engine.batching import PREFILL_SEQS, Chunks, Kind, Packer, Shape, Step
 from gemma4_yoco.engine.memory import Limits
 from gemma4_yoco.engine.sequence import Sequence
-from gemma4_yoco.engine.steps import PREFILL_SEQS, Chunks, Kind, Packer, Shape, Step
+from gemma4_yoco.runtime.buckets import bucket
 from kv_layout import Allocator, Geometry, OutOfPagesError
 from kv_layout.prefix import PrefixAllocator
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from gemma4_yoco.engine.loop import Rest
-from gemma4_yoco.engine.runner import Runner
-from gemma4_yoco.engine.steps import Output, Step
-from gemma4_yoco.step import last
+from gemma4_yoco.engine.batching import Output, Step
+from gemma4_yoco.engine.core import Rest
+from gemma4_yoco.engine.model_runner import Runner
+from gemma4_yoco.models.forward import last
 
 
 class Scoring:
@@ -22,7 +22,7 @@ class Scoring:
         self.logprobs: list[list[float]] = [[] for _ in prompts]
 
     def launch(self, runner: Runner, step: Step) -> Rest | None:
-        if (rows := runner.forward(step)) is None:
+        if (rows := runner.hidden_states(step)) is None:
             return None
         targets = np.zeros(step.shape.rows, np.int32)
         for output in step.outputs:
@@ -42,7 +42,7 @@ class Predicting:
         self.chunks: list[list[Float[np.ndarray, "rows candidates"]]] = [[] for _ in range(prompts)]
 
     def launch(self, runner: Runner, step: Step) -> Rest | None:
-        if (rows := runner.forward(step)) is None:
+        if (rows := runner.hidden_states(step)) is None:
             return None
         return lambda: runner.predict(last(rows), self._candidates)
 
@@ -60,7 +60,7 @@ class Capturing:
         ]
 
     def launch(self, runner: Runner, step: Step) -> Rest | None:
-        if (rows := runner.forward(step, self._capture)) is None:
+        if (rows := runner.hidden_states(step, self._capture)) is None:
             return None
         return lambda: rows
 

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 
 from gemma4_yoco.checkpoint import open_checkpoint
 from gemma4_yoco.checkpoint.converted import MANIFEST
+from gemma4_yoco.checkpoint.loader import resolve_dtype
 from gemma4_yoco.engine import memory
 from gemma4_yoco.errors import CheckpointError, PromptError
-from gemma4_yoco.inputs import token_ids
 from gemma4_yoco.llm import LLM, tokenizer_of
-from gemma4_yoco.model import resolve_dtype
-from gemma4_yoco.models import weight_bytes
+from gemma4_yoco.models.registry import weight_bytes
+from gemma4_yoco.runtime import device
+from gemma4_yoco.sampling.validation import token_ids
 from gemma4_yoco.text import Tokenizer
 from pallas_kernels import choose_backend
 
@@ -68,11 +69,11 @@ class Engines:
 
     @property
     def max_num_seqs(self) -> int:
-        return self.arguments.get("max_num_seqs") or memory.default_num_seqs()
+        return self.arguments.get("max_num_seqs") or device.default_num_seqs()
 
     @property
     def max_batch_tokens(self) -> int:
-        return self.arguments.get("max_batch_tokens") or memory.default_batch_tokens()
+        return self.arguments.get("max_batch_tokens") or device.default_batch_tokens()
 
     @property
     def max_model_len(self) -> int:
@@ -110,13 +111,13 @@ class Engines:
 
     def provenance(self) -> dict[str, Any]:
         """What else decides the results, for the record."""
-        device = jax.devices()[0]
+        first = jax.devices()[0]
         return {
             "model": self.checkpoint.name,
             "weights": self._weights(),
             "engine": {name: value for name, value in self.arguments.items() if name != "model"},
             "versions": {name: _version(name) for name in ("gemma4-yoco", "jax", "jaxlib", "flax")},
-            "hardware": {"platform": device.platform, "device": device.device_kind},
+            "hardware": {"platform": first.platform, "device": first.device_kind},
         }
 
     def _weights(self) -> Any:

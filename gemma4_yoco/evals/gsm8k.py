@@ -9,7 +9,7 @@ from gemma4_yoco.evals.benchmark import Answer, Question
 from gemma4_yoco.evals.dataset import Dataset
 from gemma4_yoco.evals.rows import Row, read_rows
 from gemma4_yoco.llm import LLM
-from gemma4_yoco.sampling_params import SamplingParams
+from gemma4_yoco.sampling.params import SamplingParams
 from gemma4_yoco.text import Tokenizer
 
 _DATASET = Dataset("openai/gsm8k", subset="main", examples="train")

@@ -17,7 +17,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from gemma4_yoco.errors import CheckpointError, PromptError, SettingError
 from gemma4_yoco.llm import LLM
-from gemma4_yoco.sampling_params import SamplingParams
+from gemma4_yoco.sampling.params import SamplingParams
 
 _MOST_LOGPROBS = 2**27  # on the host at once: 512 MiB
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")

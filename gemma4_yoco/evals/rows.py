@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gemma4_yoco.errors import InputError
-from gemma4_yoco.files import read_lines, read_records
+from gemma4_yoco.text.records import read_lines, read_records
 
 logger = logging.getLogger("gemma4_yoco")
 

@@ -8,22 +8,23 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from gemma4_yoco import sharding
 from gemma4_yoco.compat import nnx
-from gemma4_yoco.config import AttentionConfig, ModelConfig
-from gemma4_yoco.layers.attention import Site, rotation_at
-from gemma4_yoco.layers.dense import Hidden, Linear, matrix, param
-from gemma4_yoco.layers.vocabulary import Vocabulary
+from gemma4_yoco.models.config import AttentionConfig, ModelConfig
 from gemma4_yoco.models.decoder import call_layer
 from gemma4_yoco.models.gemma4 import Gemma4Layer
-from gemma4_yoco.stored import Stored
+from gemma4_yoco.models.layers.attention import Site, rotation_at
+from gemma4_yoco.models.layers.dense import Hidden, Linear, matrix, param
+from gemma4_yoco.models.layers.vocabulary import Vocabulary
+from gemma4_yoco.models.weight_spec import Stored
+from gemma4_yoco.runtime import sharding
 from kv_layout import Batch, Cache, Group, Pool
 from kv_layout.batch import locate, starts_of
 from pallas_kernels import Backend
 from pallas_kernels.matmul.api import padded_rows
 from pallas_kernels.matmul.xla import matmul
 from pallas_kernels.norm.api import add_norm
-from pallas_kernels.norm.reference import Residual, total
+from pallas_kernels.norm.types import Residual
+from pallas_kernels.norm.xla import total
 
 # It sees a window and one key more, all before the newest token. That is two keys further back than
 # the newest token itself will see.

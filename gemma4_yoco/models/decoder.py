@@ -20,16 +20,17 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from gemma4_yoco.compat import nnx
-from gemma4_yoco.config import AttentionConfig, ModelConfig
-from gemma4_yoco.layers.attention import KVWriter, Site, rotation_at
-from gemma4_yoco.layers.dense import Hidden
-from gemma4_yoco.layers.vocabulary import Vocabulary
+from gemma4_yoco.models.config import AttentionConfig, ModelConfig
+from gemma4_yoco.models.layers.attention import KVWriter, Site, rotation_at
+from gemma4_yoco.models.layers.dense import Hidden
+from gemma4_yoco.models.layers.vocabulary import Vocabulary
 from kv_layout import Batch, Cache
 from pallas_kernels import Backend
 from pallas_kernels.matmul.api import padded_rows
 from pallas_kernels.norm.api import add_norm
-from pallas_kernels.norm.reference import Residual, settle
-from pallas_kernels.rope.reference import Rotation
+from pallas_kernels.norm.types import Residual
+from pallas_kernels.norm.xla import settle
+from pallas_kernels.rope.types import Rotation
 
 
 @jax.jit

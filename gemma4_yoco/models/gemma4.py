@@ -7,19 +7,28 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from gemma4_yoco import sharding
 from gemma4_yoco.compat import nnx
-from gemma4_yoco.config import ModelConfig
-from gemma4_yoco.layers.attention import Attention, Site
-from gemma4_yoco.layers.dense import GatedMLP, Hidden, Linear, PreNorm, matrix, norm_weight, param
-from gemma4_yoco.layers.experts import Experts, Router, stack
-from gemma4_yoco.layers.vocabulary import Vocabulary
+from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.models.decoder import Decoder
-from gemma4_yoco.stored import Stored
+from gemma4_yoco.models.layers.attention import Attention, Site
+from gemma4_yoco.models.layers.dense import (
+    GatedMLP,
+    Hidden,
+    Linear,
+    PreNorm,
+    matrix,
+    norm_weight,
+    param,
+)
+from gemma4_yoco.models.layers.experts import Experts, Router, stack
+from gemma4_yoco.models.layers.vocabulary import Vocabulary
+from gemma4_yoco.models.weight_spec import Stored
+from gemma4_yoco.runtime import sharding
 from kv_layout import Pool
 from pallas_kernels import Backend
 from pallas_kernels.matmul.gated import Gated
-from pallas_kernels.norm.reference import Normed, Residual, rms_norm, total
+from pallas_kernels.norm.types import Normed, Residual
+from pallas_kernels.norm.xla import rms_norm, total
 
 gelu = partial(jax.nn.gelu, approximate=True)
 

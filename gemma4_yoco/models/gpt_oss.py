@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from gemma4_yoco.compat import nnx
-from gemma4_yoco.config import ModelConfig
-from gemma4_yoco.layers.attention import Attention, Site
-from gemma4_yoco.layers.dense import PreNorm, bias, matrix
-from gemma4_yoco.layers.experts import Experts, Router, packed_stack, stack
-from gemma4_yoco.layers.vocabulary import Vocabulary
+from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.models.decoder import Decoder
+from gemma4_yoco.models.layers.attention import Attention, Site
+from gemma4_yoco.models.layers.dense import PreNorm, bias, matrix
+from gemma4_yoco.models.layers.experts import Experts, Router, packed_stack, stack
+from gemma4_yoco.models.layers.vocabulary import Vocabulary
 from kv_layout import Pool
-from pallas_kernels.norm.reference import Residual
+from pallas_kernels.norm.types import Residual
 
 GLU_LIMIT = 7.0
 

@@ -3,14 +3,14 @@
 import jax
 
 from gemma4_yoco.compat import nnx
-from gemma4_yoco.config import ModelConfig
-from gemma4_yoco.layers.attention import Attention, Site
-from gemma4_yoco.layers.delta import GatedDeltaNet
-from gemma4_yoco.layers.dense import GatedMLP, PreNorm
-from gemma4_yoco.layers.vocabulary import Vocabulary
+from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.models.decoder import Decoder
+from gemma4_yoco.models.layers.attention import Attention, Site
+from gemma4_yoco.models.layers.delta import GatedDeltaNet
+from gemma4_yoco.models.layers.dense import GatedMLP, PreNorm
+from gemma4_yoco.models.layers.vocabulary import Vocabulary
 from kv_layout import Pool
-from pallas_kernels.norm.reference import Residual
+from pallas_kernels.norm.types import Residual
 
 
 class LlamaLayer(nnx.Module):

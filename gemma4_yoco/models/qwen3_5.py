@@ -1,10 +1,10 @@
 """Qwen3.5's dense text models: gated delta layers, with gated attention in every fourth."""
 
-from gemma4_yoco.config import ModelConfig
-from gemma4_yoco.layers.attention import Attention
-from gemma4_yoco.layers.delta import GatedDeltaNet
-from gemma4_yoco.layers.vocabulary import Vocabulary
+from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.models.decoder import Decoder
+from gemma4_yoco.models.layers.attention import Attention
+from gemma4_yoco.models.layers.delta import GatedDeltaNet
+from gemma4_yoco.models.layers.vocabulary import Vocabulary
 from gemma4_yoco.models.llama import LlamaLayer
 
 

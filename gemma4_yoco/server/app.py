@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
-from gemma4_yoco.engine.service import Service
+from gemma4_yoco.engine.async_engine import Service
 from gemma4_yoco.errors import CheckpointError
 from gemma4_yoco.server.chat import ChatJob
 from gemma4_yoco.server.completions import CompletionJob

@@ -3,7 +3,7 @@
 import uuid
 from collections import Counter
 
-from gemma4_yoco.engine.service import Token
+from gemma4_yoco.engine.async_engine import Token
 from gemma4_yoco.errors import PromptError
 from gemma4_yoco.server import conversation
 from gemma4_yoco.server.choice import Choice, Piece

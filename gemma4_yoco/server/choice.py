@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gemma4_yoco.engine.service import Token
-from gemma4_yoco.sampling_params import SamplingParams
+from gemma4_yoco.engine.async_engine import Token
+from gemma4_yoco.sampling.params import SamplingParams
 from gemma4_yoco.server.tools import Call, CallReader, json_call
 from gemma4_yoco.server.vocabulary import Constraint
 from gemma4_yoco.text import TextStream

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
 
-from gemma4_yoco.engine.service import Token
+from gemma4_yoco.engine.async_engine import Token
 from gemma4_yoco.errors import PromptError
-from gemma4_yoco.inputs import token_ids
+from gemma4_yoco.sampling.validation import token_ids
 from gemma4_yoco.server.choice import Choice, Piece
 from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.server.grammar import Grammar, checked

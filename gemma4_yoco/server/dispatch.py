@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 
-from gemma4_yoco.engine.service import Request, Service, Token
+from gemma4_yoco.engine.async_engine import Request, Service, Token
 from gemma4_yoco.server.choice import Choice, Piece
 from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.server.metrics import Metrics

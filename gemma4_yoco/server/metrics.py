@@ -7,7 +7,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from gemma4_yoco.engine.service import Service
+from gemma4_yoco.engine.async_engine import Service
 from gemma4_yoco.server.errors import as_api_error
 
 _PREFIX = "gemma4_yoco_"

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from gemma4_yoco.sampling_params import MAX_LOGPROBS, SamplingParams
+from gemma4_yoco.sampling.params import MAX_LOGPROBS, SamplingParams
 from gemma4_yoco.server.errors import ApiError
 
 MAX_CHOICES = 128

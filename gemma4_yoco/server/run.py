@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import uvicorn
 
-from gemma4_yoco.engine.service import Service
+from gemma4_yoco.engine.async_engine import Service
 from gemma4_yoco.errors import SettingError
 from gemma4_yoco.server.app import create_app
 from gemma4_yoco.server.errors import ApiError

@@ -4,12 +4,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kv_layout import Batch, LayoutError, Pool
-from pallas_kernels.attention import mosaic, reference, xla
+from pallas_kernels.attention import reference, sm90, xla
 from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.checks import check_operand
 
 _IMPLEMENTATIONS: dict[Backend, Callable[..., Array]] = {
-    Backend.MOSAIC: mosaic.attend,
+    Backend.MOSAIC: sm90.attend,
     Backend.XLA: xla.attend,
     Backend.REFERENCE: reference.attend,
 }

@@ -6,10 +6,10 @@ from jaxtyping import Array, Float, Int
 from kv_layout import Batch, LayoutError, Pool, StateGroup
 from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.checks import check_site
-from pallas_kernels.gated_delta import mosaic, reference, xla
+from pallas_kernels.gated_delta import reference, sm90, xla
 
 _IMPLEMENTATIONS: dict[Backend, Callable[..., xla.Outputs]] = {
-    Backend.MOSAIC: mosaic.gated_delta,
+    Backend.MOSAIC: sm90.gated_delta,
     Backend.XLA: xla.gated_delta,
     Backend.REFERENCE: reference.gated_delta,
 }

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.grouped_matmul import mosaic, reference, xla
-from pallas_kernels.matmul.mosaic.products import suits
+from pallas_kernels.grouped_matmul import reference, sm90, xla
+from pallas_kernels.matmul.sm90.tiled_gemm import suits
 from pallas_kernels.quantized import Quantized
 
 _IMPLEMENTATIONS: dict[Backend, Callable[..., Array]] = {
-    Backend.MOSAIC: mosaic.mix,
+    Backend.MOSAIC: sm90.mix,
     Backend.XLA: xla.mix,
     Backend.REFERENCE: reference.mix,
 }

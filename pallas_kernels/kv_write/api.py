@@ -4,11 +4,11 @@ from jaxtyping import Array, Float, Int
 from kv_layout import Batch, LayoutError, Pool
 from pallas_kernels.backend import Backend, resolve
 from pallas_kernels.checks import check_operand
-from pallas_kernels.kv_write import mosaic, reference, xla
+from pallas_kernels.kv_write import reference, sm90, xla
 from pallas_kernels.quantized import quantize
 
 _IMPLEMENTATIONS = {
-    Backend.MOSAIC: mosaic.write,
+    Backend.MOSAIC: sm90.write,
     Backend.XLA: xla.write,
     Backend.REFERENCE: reference.write,
 }

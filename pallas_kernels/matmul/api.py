@@ -9,11 +9,12 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.hopper import SWIZZLE_ROWS
-from pallas_kernels.matmul import mosaic, xla
+from pallas_kernels.matmul import sm90, xla
 from pallas_kernels.matmul.gated import Gated
-from pallas_kernels.matmul.mosaic import Activation, Weight
+from pallas_kernels.matmul.sm90 import Activation, Weight
 from pallas_kernels.norm.api import add_norm
-from pallas_kernels.norm.reference import Normed, total
+from pallas_kernels.norm.types import Normed
+from pallas_kernels.norm.xla import total
 
 type Rows = Float[Array, "rows inputs"]
 # A product as partial sums, which the kernel that reads it adds up at no extra cost.
@@ -27,8 +28,8 @@ def padded_rows(rows: int, backend: Backend) -> int:
 
 def matmul(x: Rows | Gated, weight: Weight, *, backend: Backend) -> Terms:
     if isinstance(x, Gated):
-        if backend is Backend.MOSAIC and mosaic.fuses(x.shape[0], weight, gated=False):
-            return mosaic.row_matmul(x, weight, None)[0]
+        if backend is Backend.MOSAIC and sm90.fuses(x.shape[0], weight, gated=False):
+            return sm90.row_matmul(x, weight, None)[0]
         x = x.value()
     return _product(x, weight, None, backend)
 
@@ -60,8 +61,8 @@ def normed_matmul(
 
     For one row, the Mosaic backend does it all in one kernel.
     """
-    if backend is Backend.MOSAIC and mosaic.fuses(x.shape[0], weight, gated=bool(activation)):
-        terms, (hidden, normed) = mosaic.row_matmul(x, weight, activation)
+    if backend is Backend.MOSAIC and sm90.fuses(x.shape[0], weight, gated=bool(activation)):
+        terms, (hidden, normed) = sm90.row_matmul(x, weight, activation)
         return hidden, hidden if normed is None else normed, terms
     hidden, normed = add_norm(x.residual, x.weight, x.eps, backend=backend)
     normed = hidden if normed is None else normed
@@ -69,8 +70,8 @@ def normed_matmul(
 
 
 def _product(x: Rows, weight: Weight, activation: Activation | None, backend: Backend) -> Terms:
-    if backend is Backend.MOSAIC and mosaic.suits(len(x), weight, gated=bool(activation)):
-        return mosaic.matmul(x, weight, activation)
+    if backend is Backend.MOSAIC and sm90.suits(len(x), weight, gated=bool(activation)):
+        return sm90.matmul(x, weight, activation)
     if activation is None:
         return xla.matmul(x, weight)[None]
     gate, up = jnp.split(total(_product(x, weight, None, backend)), 2, axis=1)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.norm.reference import total
+from pallas_kernels.norm.xla import total
 
 
 @jax.tree_util.register_dataclass

@@ -1,8 +1,8 @@
 from jaxtyping import Array, Float
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.norm import mosaic, reference
-from pallas_kernels.norm.reference import Normed, Residual
+from pallas_kernels.norm import sm90, xla
+from pallas_kernels.norm.types import Normed, Residual
 
 
 def add_norm(
@@ -12,9 +12,9 @@ def add_norm(
 
     The Mosaic backend does it in one kernel where the width is a multiple of 8, from 128 up.
     """
-    if backend is Backend.MOSAIC and mosaic.suits(residual.hidden.shape[1]):
-        return mosaic.add_norm(Normed(residual, weight, eps))
-    hidden = reference.settle(residual, eps).astype(residual.hidden.dtype)
+    if backend is Backend.MOSAIC and sm90.suits(residual.hidden.shape[1]):
+        return sm90.add_norm(Normed(residual, weight, eps))
+    hidden = xla.settle(residual, eps).astype(residual.hidden.dtype)
     if weight is None:
         return hidden, None
-    return hidden, reference.rms_norm(hidden, weight, eps).astype(hidden.dtype)
+    return hidden, xla.rms_norm(hidden, weight, eps).astype(hidden.dtype)

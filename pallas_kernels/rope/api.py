@@ -5,9 +5,10 @@ from kv_layout import Batch, Pool
 from pallas_kernels.backend import Backend
 from pallas_kernels.hopper import LANES
 from pallas_kernels.kv_write.api import places_of, write_kv
-from pallas_kernels.norm.reference import total
-from pallas_kernels.rope import mosaic
-from pallas_kernels.rope.reference import Rotation, finish_head
+from pallas_kernels.norm.xla import total
+from pallas_kernels.rope import sm90
+from pallas_kernels.rope.reference import finish_head
+from pallas_kernels.rope.types import Rotation
 
 
 def rotate_and_write(
@@ -39,9 +40,7 @@ def rotate_and_write(
     v_eps = eps if norm_values else None
     if backend is Backend.MOSAIC and dim % (2 * LANES) == 0:
         places = (layer[None], *places_of(batch, pool))
-        return mosaic.rotate_and_write(
-            qkv, rotation, pool, places, heads, eps, v_eps, q_norm, k_norm
-        )
+        return sm90.rotate_and_write(qkv, rotation, pool, places, heads, eps, v_eps, q_norm, k_norm)
 
     def halves(x: Array) -> tuple[Array, Array]:
         return x[..., : dim // 2], x[..., dim // 2 :]

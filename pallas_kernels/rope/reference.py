@@ -1,19 +1,12 @@
 """The maths, in float32. XLA runs it on whole arrays, and the Mosaic kernel on one head."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from pallas_kernels.rope.types import Rotation
+
 type Halves = tuple[Float[Array, "*heads half"], Float[Array, "*heads half"]]
-
-
-class Rotation(NamedTuple):
-    """Of each channel with the one half a head away."""
-
-    cos: Float[Array, "tokens half"]
-    sin: Float[Array, "tokens half"]
 
 
 def finish_head(

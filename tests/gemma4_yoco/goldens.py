@@ -1,4 +1,4 @@
-"""What transformers computed (see scripts/make_goldens.py), and how close we must come to it."""
+"""What transformers computed (scripts/tools/make_goldens.py), and how close we must come."""
 
 import json
 import os

@@ -9,9 +9,9 @@ import pytest
 import gemma4_yoco
 from gemma4_yoco import LLM, SamplingParams
 from gemma4_yoco.checkpoint import open_checkpoint, presets
-from gemma4_yoco.config import ModelConfig
-from gemma4_yoco.engine.shelf import Shelf
-from gemma4_yoco.peer import transformers_model
+from gemma4_yoco.checkpoint.to_transformers import transformers_model
+from gemma4_yoco.models.config import ModelConfig
+from gemma4_yoco.runtime.executable_cache import Shelf
 
 pytestmark = pytest.mark.gpu
 

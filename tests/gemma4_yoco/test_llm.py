@@ -15,8 +15,8 @@ import pytest
 
 from gemma4_yoco import LLM, InputError, SamplingParams, generate
 from gemma4_yoco.checkpoint import Checkpoint
-from gemma4_yoco.engine import history, memory
-from gemma4_yoco.engine.service import Service
+from gemma4_yoco.engine import memory, step_fns
+from gemma4_yoco.engine.async_engine import Service
 from gemma4_yoco.text import load_tokenizer
 from pallas_kernels import backend
 from tests.gemma4_yoco.goldens import GOLDENS, GREEDY, assert_close, goldens_of
@@ -156,7 +156,7 @@ def test_decode_as_one_program_gives_the_same_tokens(bare, monkeypatch, burst):
         [ours], [theirs] = llm.generate(PROMPT, params), bare.generate(PROMPT, params)
         assert ours.token_ids == theirs.token_ids
         assert_close(ours.logprobs, theirs.logprobs)
-    assert history.decoded in {key[0] for key in llm._engine.runner.programs._compiled}
+    assert step_fns.decoded in {key[0] for key in llm._engine.runner.programs._compiled}
 
 
 def test_64_bit_mode_changes_no_drawn_token(bare, monkeypatch):

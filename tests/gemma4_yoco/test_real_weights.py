@@ -14,7 +14,7 @@ import pytest
 from huggingface_hub import try_to_load_from_cache
 
 from gemma4_yoco import LLM, SamplingParams
-from gemma4_yoco.checkpoint.files import weight_files
+from gemma4_yoco.checkpoint.safetensors_files import weight_files
 from gemma4_yoco.errors import CheckpointError
 from tests.gemma4_yoco.goldens import assert_close
 

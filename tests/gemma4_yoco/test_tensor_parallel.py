@@ -13,10 +13,10 @@ import pytest
 from safetensors.numpy import load_file
 
 from gemma4_yoco import LLM, generate, init_cache, load
-from gemma4_yoco.checkpoint import files, open_checkpoint
+from gemma4_yoco.checkpoint import open_checkpoint, safetensors_files
 from gemma4_yoco.checkpoint.convert import convert
 from gemma4_yoco.errors import SettingError
-from gemma4_yoco.models import weight_bytes
+from gemma4_yoco.models.registry import weight_bytes
 from tests.gemma4_yoco.goldens import GOLDENS, GREEDY, assert_close, goldens_of
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
@@ -58,13 +58,13 @@ def test_the_engine_drafts_offloads_and_scores_on_two_devices():
 
 
 def test_each_device_reads_and_holds_its_shard_alone(monkeypatch):
-    read, read_part = dict.fromkeys(jax.devices()[:4], 0), files.read_part
+    read, read_part = dict.fromkeys(jax.devices()[:4], 0), safetensors_files.read_part
 
     def counted(tensors, part):
         read[jax.config.jax_default_device] += 4 * math.prod(part.shape)
         return read_part(tensors, part)
 
-    monkeypatch.setattr(files, "read_part", counted)
+    monkeypatch.setattr(safetensors_files, "read_part", counted)
     model = load(GOLDENS / "gemma4-26b-like", "float32", tensor_parallel=4)
     held = sum(weight.addressable_data(3).nbytes for weight in model.weights)
     assert set(read.values()) == {held} == {weight_bytes(model.config, "float32", 4)}

@@ -6,8 +6,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kv_layout import Layout
 from pallas_kernels import Backend, eviction
-from pallas_kernels.attention.mosaic import gather
-from pallas_kernels.matmul.mosaic import mxfp4
+from pallas_kernels.attention.sm90 import gather
+from pallas_kernels.matmul.sm90 import mxfp4
 
 
 @pytest.fixture(params=list(Layout))

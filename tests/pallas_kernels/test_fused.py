@@ -12,14 +12,14 @@ from kv_layout import Layout
 from pallas_kernels import Backend, eviction
 from pallas_kernels.matmul.api import gated_matmul, matmul, normed_matmul
 from pallas_kernels.matmul.gated import Gated
-from pallas_kernels.matmul.mosaic import many_rows
-from pallas_kernels.matmul.mosaic.products import products
-from pallas_kernels.matmul.mosaic.weights import Weights
+from pallas_kernels.matmul.sm90 import gated_gemm
+from pallas_kernels.matmul.sm90.tiled_gemm import products
+from pallas_kernels.matmul.sm90.weights import Weights
 from pallas_kernels.norm.api import add_norm
-from pallas_kernels.norm.reference import Normed, Residual
-from pallas_kernels.rope import mosaic as rope_kernel
+from pallas_kernels.norm.types import Normed, Residual
+from pallas_kernels.rope import sm90 as rope_kernel
 from pallas_kernels.rope.api import rotate_and_write
-from pallas_kernels.rope.reference import Rotation
+from pallas_kernels.rope.types import Rotation
 from tests.pallas_kernels.cases import LAYER, Case, assert_rows_close
 from tests.pallas_kernels.weights import random_weight
 
@@ -92,8 +92,8 @@ def test_the_products_take_fp8_weights_at_any_number_of_rows(backend, normal, ro
 
 def test_a_gated_product_of_many_rows_takes_its_tiles_in_turn(backend, normal, monkeypatch):
     """Each block has several tiles, and the last tile of rows is partial."""
-    monkeypatch.setattr(many_rows, "SMS", 4)
-    monkeypatch.setattr(many_rows, "_BAND", 3)
+    monkeypatch.setattr(gated_gemm, "SMS", 4)
+    monkeypatch.setattr(gated_gemm, "_BAND", 3)
     x, weight = normal(696, 192), normal(512, 192, std=1 / 14)
     gate, up = np.split(f32(x) @ f32(weight).T, 2, axis=1)
     out = run(gated_matmul, backend, x, weight, activation=jax.nn.gelu)

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from gemma4_yoco.checkpoint.to_transformers import import_peer, transformers_model
 from gemma4_yoco.evals.engines import Engines, Setting
 from gemma4_yoco.llm import LLM
-from gemma4_yoco.peer import import_peer, transformers_model
-from gemma4_yoco.sampling_params import SamplingParams
+from gemma4_yoco.sampling.params import SamplingParams
 
 PLAIN = Setting("layer-major", fast_prefill=False, attention="reference")
 _PLAIN_CHUNK = 256  # the reference kernel holds a chunk's scores for every key

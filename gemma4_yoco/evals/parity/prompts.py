@@ -7,7 +7,7 @@ from typing import Any
 
 from gemma4_yoco.errors import PromptError
 from gemma4_yoco.evals.engines import Engines
-from gemma4_yoco.files import read_lines, read_records
+from gemma4_yoco.text.records import read_lines, read_records
 
 type Prompts = dict[str, list[int]]  # by name
 

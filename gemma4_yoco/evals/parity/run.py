@@ -13,7 +13,7 @@ from gemma4_yoco.evals.parity.baselines import Trace
 from gemma4_yoco.evals.parity.prompts import Prompts
 from gemma4_yoco.evals.parity.verdict import FLOAT32_TOLERANCE, Verdict, judge, rounding_tolerances
 from gemma4_yoco.llm import LLM
-from gemma4_yoco.sampling_params import MAX_LOGPROBS, SamplingParams
+from gemma4_yoco.sampling.params import MAX_LOGPROBS, SamplingParams
 
 FORMAT_VERSION = 1
 _MOST_LOGPROBS = 2**29  # in one set of traces: 2 GiB on the host

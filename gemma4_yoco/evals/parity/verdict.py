@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gemma4_yoco.completion import Completion
+from gemma4_yoco.engine.output import Completion
 from gemma4_yoco.errors import CheckpointError
 from gemma4_yoco.evals.parity.baselines import Trace
 

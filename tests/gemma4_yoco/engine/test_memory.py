@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from gemma4_yoco.checkpoint import open_checkpoint
 from gemma4_yoco.engine import memory
-from gemma4_yoco.engine.memory import GIB
 from gemma4_yoco.errors import CacheTooSmallError
+from gemma4_yoco.runtime.device import GIB
 from kv_layout import Allocator, Geometry
 
 MIB = 2**20

@@ -17,11 +17,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gemma4_yoco.engine import memory
-from gemma4_yoco.engine.history import Choice
-from gemma4_yoco.engine.loop import Engine
+from gemma4_yoco.engine.batching import Kind
+from gemma4_yoco.engine.core import Engine
 from gemma4_yoco.engine.scheduler import Scheduler
 from gemma4_yoco.engine.sequence import Sequence
-from gemma4_yoco.engine.steps import Kind
+from gemma4_yoco.engine.step_fns import Choice
 from kv_layout import Geometry, Group, StateGroup
 from kv_layout.offload import Move, Offload, Restore
 

@@ -28,7 +28,7 @@ class Result(NamedTuple):
 
 @pytest.fixture(scope="session")
 def recording():
-    """What the harness computed with transformers; see scripts/record_harness.py."""
+    """What the harness computed with transformers; see scripts/tools/record_harness.py."""
     return json.loads((SAMPLES / "recording.json").read_text())
 
 

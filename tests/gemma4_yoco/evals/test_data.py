@@ -10,8 +10,8 @@ import pytest
 from gemma4_yoco.errors import InputError
 from gemma4_yoco.evals.gsm8k import GSM8K, mark
 from gemma4_yoco.evals.mmlu import MMLU
+from tests.gemma4_yoco.checkpoint.test_hub import hub  # noqa: F401
 from tests.gemma4_yoco.evals.conftest import SAMPLES
-from tests.gemma4_yoco.test_checkpoint_hub import hub  # noqa: F401
 
 SUBJECT = "elementary_mathematics"
 TEST = f"test/{SUBJECT}_test.csv"

@@ -7,14 +7,14 @@ import pytest
 from safetensors.numpy import load_file
 
 from gemma4_yoco import LLM
-from gemma4_yoco.completion import Completion
-from gemma4_yoco.config import ModelConfig
-from gemma4_yoco.engine.runner import Runner
+from gemma4_yoco.engine.model_runner import Runner
+from gemma4_yoco.engine.output import Completion
 from gemma4_yoco.evals.engines import Engines
 from gemma4_yoco.evals.parity.baselines import Trace
 from gemma4_yoco.evals.parity.prompts import builtin_prompts, read_prompts
 from gemma4_yoco.evals.parity.run import check
 from gemma4_yoco.evals.parity.verdict import FLOAT32_TOLERANCE, judge, rounding_tolerances
+from gemma4_yoco.models.config import ModelConfig
 from kv_layout import Batch
 from pallas_kernels import Backend
 from pallas_kernels.attention import xla

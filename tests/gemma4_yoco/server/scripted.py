@@ -11,9 +11,9 @@ import numpy as np
 import openai
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from gemma4_yoco.checkpoint import GenerationDefaults
-from gemma4_yoco.engine.service import Stats, Token
-from gemma4_yoco.inputs import params_for
+from gemma4_yoco.engine.async_engine import Stats, Token
+from gemma4_yoco.sampling.params import GenerationDefaults
+from gemma4_yoco.sampling.validation import params_for
 from gemma4_yoco.server.run import Server, bind
 from gemma4_yoco.server.settings import Settings
 

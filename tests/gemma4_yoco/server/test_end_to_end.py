@@ -13,7 +13,7 @@ import pytest
 from gemma4_yoco.bench.client import Client
 from gemma4_yoco.server.vocabulary import Vocabulary
 from gemma4_yoco.text import load_tokenizer
-from scripts.soak import soak
+from scripts.bench.soak import soak
 from tests.gemma4_yoco.server.scripted import Running
 
 SIZES = "--max-model-len 512 --max-num-seqs 2 --max-batch-tokens 16"  # few programs to compile

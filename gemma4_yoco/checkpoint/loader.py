@@ -1,0 +1,46 @@
+"""From a model's name to its weights on the device."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from gemma4_yoco.checkpoint.source import Checkpoint, open_checkpoint
+from gemma4_yoco.errors import SettingError
+from gemma4_yoco.models import partition
+from gemma4_yoco.models.model import Model
+from gemma4_yoco.models.registry import weight_bytes
+from gemma4_yoco.runtime import device, sharding
+
+
+def resolve_dtype(dtype: DTypeLike, checkpoint: Checkpoint) -> np.dtype:
+    """`"auto"` is bfloat16 on an accelerator, and float32 on a CPU, where that is faster."""
+    if isinstance(dtype, str) and dtype == "auto":
+        return jnp.dtype("float32" if jax.default_backend() == "cpu" else "bfloat16")
+    try:
+        name = jnp.dtype(dtype).name
+    except (TypeError, ValueError, SyntaxError):  # NumPy parses a name with commas as a record
+        name = str(dtype)
+    if name not in ("bfloat16", "float32"):
+        overflows = name == "float16" and checkpoint.config.family == "gemma4"
+        reason = ": Gemma 4 overflows in float16" if overflows else ""
+        raise SettingError(f"dtype must be auto, bfloat16 or float32, not {name}{reason}")
+    return jnp.dtype(name)
+
+
+def load(
+    model: str | os.PathLike[str],
+    dtype: DTypeLike = "auto",
+    *,
+    quantization: str | None = None,
+    tensor_parallel: int | Mesh = 1,
+) -> Model:
+    """Puts a hub id's, a folder's or a `random:<preset>`'s weights on the device, or devices."""
+    checkpoint = open_checkpoint(model, quantization=quantization)
+    dtype = resolve_dtype(dtype, checkpoint)
+    mesh = partition.mesh_for(checkpoint.config, tensor_parallel)
+    device.bytes_left(weight_bytes(checkpoint.config, dtype, sharding.size_of(mesh)), mesh=mesh)
+    return Model.of(checkpoint.load(dtype, mesh), checkpoint.generation, mesh)

@@ -1,0 +1,124 @@
+"""An engine on a thread of its own, which requests join and leave between steps."""
+
+import logging
+import threading
+from collections import deque
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from gemma4_yoco.engine.requests import Constraint, Request, Token
+from gemma4_yoco.engine.scheduler import Counters
+from gemma4_yoco.engine.sequence import Sequence
+from gemma4_yoco.sampling.validation import params_for
+
+if TYPE_CHECKING:
+    from gemma4_yoco.llm import LLM
+
+__all__ = ["Constraint", "Request", "Service", "Stats", "Token"]
+
+logger = logging.getLogger("gemma4_yoco")
+
+
+@dataclass(kw_only=True)
+class Stats(Counters):
+    running: int
+    waiting: int
+    pages: dict[str, int]
+    free_pages: dict[str, int]  # held by no sequence; the prefix cache gives them up on demand
+
+
+class Service:
+    """All of its methods may be called from any thread."""
+
+    def __init__(self, llm: "LLM") -> None:
+        self.name, self.tokenizer = llm._checkpoint.name, llm._tokenizer
+        self.defaults, self.vocab_size = llm._model.generation, llm._model.config.vocab_size
+        self.max_model_len = llm.max_model_len
+        self.failure: BaseException | None = None  # what stopped the engine
+        self._llm, self._engine, self._task = llm, llm._engine, llm._generating(echo=True)
+        self._sequences: dict[Request, Sequence] = {}  # of those that have not ended
+        self._arrivals: deque[Sequence] = deque()
+        self._departures: deque[Sequence] = deque()
+        self._news = threading.Condition()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
+
+    def warm_up(self) -> None:
+        """After this, no request compiles anything."""
+        self._engine.warm_up(self._task)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Requests that are still there get an error."""
+        with self._news:
+            self._stopping = True
+            self._news.notify()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def submit(self, request: Request) -> None:
+        prompt = self._llm._encode_one(request.prompt, "the prompt", room=1)
+        [params] = params_for(1, request.params, self.defaults, self.vocab_size)
+        request.on_error = request.on_error or _log
+        sequence = self._task.sequence(request, prompt, params)
+        with self._news:
+            if self._stopping:
+                raise RuntimeError("the engine has stopped") from self.failure
+            self._sequences[request] = sequence
+            self._arrivals.append(sequence)
+            self._news.notify()
+
+    def cancel(self, request: Request) -> None:
+        with self._news:
+            if sequence := self._sequences.pop(request, None):
+                self._departures.append(sequence)
+
+    def stats(self) -> Stats:
+        scheduler, pages = self._engine.scheduler, self._engine.limits.pages
+        skipped = scheduler.counters.skipped_rows if self._engine.runner.fast_prefill else 0
+        return Stats(
+            **vars(scheduler.counters) | {"skipped_rows": skipped},
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + len(self._arrivals),
+            pages=dict(pages),
+            free_pages={name: scheduler.allocator.free_pages(name) for name in pages},
+        )
+
+    def _serve(self) -> None:
+        try:
+            while self._wait():
+                self._engine.run((), self._task, self._poll)
+        except BaseException as error:
+            logger.exception("the engine failed")
+            self.failure = error
+        with self._news:
+            self._stopping = True
+            self._turn_away(self.failure or RuntimeError("the engine has stopped"))
+
+    def _wait(self) -> bool:
+        with self._news:
+            self._news.wait_for(lambda: self._arrivals or self._stopping)
+            return not self._stopping
+
+    def _poll(self) -> None:
+        with self._news:
+            while self._arrivals:  # each is counted as waiting throughout
+                self._engine.scheduler.waiting.append(self._arrivals[0])
+                self._arrivals.popleft()
+            if self._stopping:
+                self._turn_away(RuntimeError("the engine has stopped"))
+            while self._departures:
+                self._engine.end(self._departures.popleft())
+            self._sequences = {r: s for r, s in self._sequences.items() if not s.ended}
+
+    def _turn_away(self, error: BaseException) -> None:
+        for request, sequence in list(self._sequences.items()):
+            self.cancel(request)
+            if not sequence.ended:
+                (request.on_error or _log)(error)
+
+
+def _log(error: BaseException) -> None:
+    logger.error("a request failed", exc_info=error)

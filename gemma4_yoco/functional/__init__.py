@@ -1,0 +1,1 @@
+"""Generation as pure functions, with no scheduler and no host in the loop."""

@@ -1,0 +1,123 @@
+"""A cache that needs no allocator, and the programs that append to it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial, wraps
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from gemma4_yoco.models import forward
+from gemma4_yoco.models.assistant import LOOK_BACK
+from gemma4_yoco.models.decoder import Hidden
+from gemma4_yoco.models.model import Model
+from gemma4_yoco.runtime import sharding
+from gemma4_yoco.runtime.compilation import jit
+from kv_layout import Batch, Cache, Geometry, ring_tables
+from pallas_kernels import Backend
+
+type Logits = Float[Array, "seqs vocab"]
+
+
+@dataclass(frozen=True)
+class Shape:
+    geometry: Geometry
+    backend: Backend
+    seqs: int
+    max_len: int
+    chunk: int  # each sequence's tokens in one step of prefill
+    draft_tokens: int = 0
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SequenceCache:
+    """A cache with fixed pages for a fixed batch of sequences, and how far each has got."""
+
+    kv: Cache
+    lengths: Int[Array, " seqs"]
+    shape: Shape = field(metadata={"static": True})
+
+
+def per_device(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a program whose first argument is the model."""
+
+    @wraps(function)
+    def mapped(model: Model, *args: Any, **static: Any) -> Any:
+        return sharding.per_device(model.mesh, function)(model, *args, **static)
+
+    return mapped
+
+
+def tables(shape: Shape) -> dict[str, Int[Array, "seqs _width"]]:
+    drafting = shape.draft_tokens and shape.draft_tokens + 1 + LOOK_BACK
+    return ring_tables(shape.geometry, shape.seqs, shape.max_len, max(shape.chunk, drafting))
+
+
+def empty(shape: Shape) -> SequenceCache:
+    pages = {name: table.size for name, table in tables(shape).items()}
+    lengths = jnp.zeros(shape.seqs, jnp.int32)
+    return SequenceCache(Cache.zeros(shape.geometry, pages), lengths, shape)
+
+
+def _logits(model: Model, cache: SequenceCache, hidden: Array, fed: Bool[Array, " seqs"]) -> Logits:
+    sound = fed & (cache.lengths <= cache.shape.max_len)
+    return jnp.where(sound[:, None], model.decoder.vocabulary.logits(hidden), jnp.nan)
+
+
+def _append(
+    model: Model, cache: SequenceCache, tokens: Int[Array, "seqs n"], counts: Int[Array, " seqs"]
+) -> tuple[forward.States, Batch, SequenceCache]:
+    """Packs the first `counts` tokens of each row, and runs the self-decoder on them."""
+    lengths = cache.lengths + counts
+    batch = forward.packed(tokens, counts, lengths, tables(cache.shape))
+    states, kv = forward.self_decoder(model, cache.kv, batch, backend=cache.shape.backend)
+    return states, batch, replace(cache, kv=kv, lengths=lengths)
+
+
+@partial(jit, static_argnames="fast", donate_argnames="cache")
+@per_device
+def prefill(
+    model: Model,
+    cache: SequenceCache,
+    tokens: Int[Array, "seqs width"],
+    lengths: Int[Array, " seqs"],
+    *,
+    fast: bool,
+) -> tuple[Logits, Hidden, SequenceCache]:
+    shape, (seqs, width) = cache.shape, tokens.shape
+    chunk = min(shape.chunk, width)
+    tokens = jnp.pad(tokens, ((0, 0), (0, -width % chunk)))
+    cross_decoder = partial(forward.cross_decoder, model, backend=shape.backend)
+
+    def add_chunk(i: Array, carry: tuple[Array, SequenceCache]) -> tuple[Array, SequenceCache]:
+        newest, cache = carry
+        counts = jnp.clip(lengths - i * chunk, 0, chunk)
+        columns = lax.dynamic_slice_in_dim(tokens, i * chunk, chunk, axis=1)
+        states, batch, cache = _append(model, cache, columns, counts)
+        if not fast:
+            states = cross_decoder(states, cache.kv, batch)
+        hidden = forward.last(states)[batch.query_starts[1:] - 1]
+        return jnp.where(counts[:, None] > 0, hidden, newest), cache
+
+    hidden = jnp.zeros((seqs, model.config.hidden_size), model.dtype)
+    hidden, cache = lax.fori_loop(0, -(-lengths.max() // chunk), add_chunk, (hidden, cache))
+    if fast:
+        # A prompt that ended in an earlier chunk has written nothing since, so its window is whole.
+        newest = tokens[jnp.arange(seqs), lengths - 1]
+        rows = Batch(newest, jnp.arange(seqs + 1), jnp.maximum(cache.lengths, 1), tables(shape), 1)
+        hidden = forward.last(cross_decoder({-1: hidden}, cache.kv, rows))
+    return _logits(model, cache, hidden, lengths > 0), hidden, cache
+
+
+@partial(jit, donate_argnames="cache")
+@per_device
+def decode(
+    model: Model, cache: SequenceCache, tokens: Int[Array, " seqs"], live: Bool[Array, " seqs"]
+) -> tuple[Logits, SequenceCache]:
+    states, batch, cache = _append(model, cache, tokens[:, None], live.astype(jnp.int32))
+    states = forward.cross_decoder(model, states, cache.kv, batch, backend=cache.shape.backend)
+    return _logits(model, cache, forward.last(states)[batch.query_starts[:-1]], live), cache

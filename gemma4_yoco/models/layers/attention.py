@@ -1,0 +1,149 @@
+"""Attention over the paged cache, in two halves: writing keys and values, and reading them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from gemma4_yoco.compat import nnx
+from gemma4_yoco.models.config import AttentionConfig, ModelConfig
+from gemma4_yoco.models.layers.dense import Hidden, Linear, PreNorm, bias, matrix, norm_scale, param
+from gemma4_yoco.models.weight_spec import Stored
+from kv_layout import Batch, Pool
+from pallas_kernels import Backend, paged_attention
+from pallas_kernels.matmul.api import Terms
+from pallas_kernels.norm.types import Normed, Residual
+from pallas_kernels.norm.xla import total
+from pallas_kernels.rope.api import rotate_and_write
+from pallas_kernels.rope.types import Rotation
+
+# With a softmax scale of 1, random Q/K norm weights near 1 make a deep model chaotic: its own
+# rounding error would hide any fault.
+_TYPICAL_QK_NORM = 0.25
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Site:
+    """Where a layer runs: for which tokens, on which layer of its pool, with which kernels."""
+
+    batch: Batch
+    rotation: Rotation | None  # None for a recurrent layer
+    slot: Int[Array, ""]  # traced, so that layers of one kind share one lowering
+    backend: Backend = field(metadata={"static": True})
+
+    def occupied(self, x: Hidden) -> Hidden:
+        """Without the rows that are sure to be padding."""
+        return x[: self.batch.num_seqs * self.batch.max_query_len]
+
+
+def rotation_at(positions: Int[Array, " tokens"], config: AttentionConfig) -> Rotation:
+    angles = positions[:, None].astype(jnp.float32) * config.rope.frequencies(config.head_dim)
+    magnitude = config.rope.magnitudes(config.head_dim)
+    return Rotation(magnitude * jnp.cos(angles), magnitude * jnp.sin(angles))
+
+
+def _projection(model: ModelConfig, layer: int, part: str) -> tuple[Stored, Stored]:
+    """The weight and bias that give "q", "k", "v" or "gate", in the kernels' order of channels."""
+    config = model.layers[layer].attention
+    assert isinstance(config, AttentionConfig)
+    dim, tensor = config.head_dim, "q" if part == "gate" else part
+    heads = config.heads if tensor == "q" else config.kv_heads
+    stride = 2 * dim if tensor == "q" and config.gated else dim  # a head's gate follows its query
+    runs = {"v": [range(dim)], "gate": [range(dim, 2 * dim)]}.get(
+        part, config.rope.channel_order(dim)
+    )
+    starts = range(0, heads * stride, stride)
+    rows = [range(start + run.start, start + run.stop) for start in starts for run in runs]
+    name = f"layers.{layer}.self_attn.{tensor}_proj"
+    return (
+        matrix(name, heads * stride, model.hidden_size).take(rows).divided(heads),
+        bias(f"{name}.bias", heads * stride).take(rows).divided(heads),
+    )
+
+
+class Projections(nnx.Module):
+    """Some of a layer's Q, K and V (`parts`). Of their product, it writes all but the queries."""
+
+    def __init__(self, model: ModelConfig, layer: int, parts: str) -> None:
+        config = model.layers[layer].attention
+        assert isinstance(config, AttentionConfig)
+        self.repeats_k = config.k_is_v and "v" in parts
+        projected = parts.removesuffix("v") if self.repeats_k else parts
+        weights, biases = zip(*(_projection(model, layer, p) for p in projected), strict=True)
+        self.joined = Linear(*weights, biases=biases if config.biased else ())
+
+        def head_norm(part: str) -> nnx.Param[Any]:
+            name, dim = f"layers.{layer}.self_attn.{part}_norm", config.head_dim
+            weight = norm_scale(name, dim, _TYPICAL_QK_NORM, model.norm_offset)
+            return param(weight.take(config.rope.channel_order(dim)))
+
+        normed = [p for p in "qk" if p in parts and p in config.head_norms]
+        self.norms = nnx.Dict({f"{p}_norm": head_norm(p) for p in normed})
+        self.eps = model.norm_eps if config.head_norms else None
+        self.norm_values, self.writes = "v" in config.head_norms, "k" in parts
+
+    def __call__(
+        self, features: Terms, pool: Pool, site: Site
+    ) -> tuple[Float[Array, "tokens heads dim"] | None, Pool]:
+        assert site.rotation is not None
+        dim = pool.group.head_dim
+        kv_heads = pool.group.kv_heads if self.writes else 0
+        if self.repeats_k:
+            features = jnp.concatenate([features, features[..., -kv_heads * dim :]], axis=-1)
+        return rotate_and_write(
+            features,
+            site.rotation,
+            pool,
+            site.slot,
+            site.batch,
+            heads=features.shape[-1] // dim - 2 * kv_heads,
+            eps=self.eps,
+            norm_values=self.norm_values,
+            backend=site.backend,
+            **{name: weight[...] for name, weight in self.norms.items()},
+        )
+
+
+class Attention(nnx.Module):
+    """In the cross-decoder it has queries only, and leaves the pool alone."""
+
+    def __init__(self, model: ModelConfig, layer: int, *, scale: float | None = None) -> None:
+        name, config = f"layers.{layer}.self_attn", model.layers[layer].attention
+        assert isinstance(config, AttentionConfig)
+        self.qkv = Projections(model, layer, "qkv" if layer in model.self_layers else "q")
+        self.gate = Linear(_projection(model, layer, "gate")[0]) if config.gated else None
+        width = config.heads * config.head_dim
+        self.out = Linear(
+            matrix(f"{name}.o_proj", model.hidden_size, width).divided(config.heads, axis=1),
+            biases=[bias(f"{name}.o_proj.bias", model.hidden_size)] if config.biased else (),
+        )
+        sinks = Stored.tensor(f"{name}.sinks", config.heads, mean=1.0, std=1.0)
+        self.sinks = param(sinks.divided()) if config.sinks else None
+        self.scale = scale or config.head_dim**-0.5
+
+    def __call__(self, normed: Normed, pool: Pool, site: Site) -> tuple[Residual, Pool]:
+        hidden, x, features = self.qkv.joined.after(normed, site.backend)
+        q, pool = self.qkv(features, pool, site)
+        assert q is not None
+        sinks = None if self.sinks is None else self.sinks[...]
+        out = paged_attention(
+            q, pool, site.slot, site.batch, scale=self.scale, sinks=sinks, backend=site.backend
+        ).reshape(len(x), -1)
+        if self.gate is not None:
+            out = (out * jax.nn.sigmoid(total(self.gate(x, site.backend)))).astype(out.dtype)
+        return Residual(hidden, self.out(out, site.backend)), pool
+
+
+class KVWriter(nnx.Module):
+    """The writing half of a layer on its own. It also returns its input, settled."""
+
+    def __init__(self, model: ModelConfig, layer: int) -> None:
+        self.norm = PreNorm(model, f"layers.{layer}.input_layernorm")
+        self.kv = Projections(model, layer, "kv")
+
+    def __call__(self, residual: Residual, pool: Pool, site: Site) -> tuple[Hidden, Pool]:
+        hidden, _, features = self.kv.joined.after(self.norm(residual), site.backend)
+        return hidden, self.kv(features, pool, site)[1]

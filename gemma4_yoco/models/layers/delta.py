@@ -1,0 +1,65 @@
+"""Gated DeltaNet: attention's stand-in whose state has one size at any length."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import jax
+import jax.numpy as jnp
+
+from gemma4_yoco.compat import nnx
+from gemma4_yoco.models.config import DeltaConfig, ModelConfig
+from gemma4_yoco.models.layers.attention import Site
+from gemma4_yoco.models.layers.dense import Linear, matrix, norm_weight, param
+from gemma4_yoco.models.weight_spec import Stored
+from kv_layout import Pool, StateGroup
+from pallas_kernels.gated_delta.api import gated_delta
+from pallas_kernels.norm.types import Normed, Residual
+from pallas_kernels.norm.xla import rms_norm, total
+
+
+class GatedDeltaNet(nnx.Module):
+    def __init__(self, model: ModelConfig, layer: int) -> None:
+        name, config = f"layers.{layer}.linear_attn", model.layers[layer].attention
+        assert isinstance(config, DeltaConfig)
+        hidden, heads, values = model.hidden_size, config.heads, config.heads * config.value_dim
+
+        def by_head(tensor: str, mean: float) -> nnx.Param:
+            stored = Stored.tensor(f"{name}.{tensor}", heads, mean=mean, std=1.0)
+            return param(replace(stored, dtype="float32").divided())
+
+        def by_channel(stored: Stored) -> Stored:
+            """Each device has its own queries, then keys, then values."""
+            keys = config.key_heads * config.key_dim
+            ends = pairwise((0, keys, 2 * keys, config.channels))
+            return Stored.join(*(stored.slice(*end).divided(config.key_heads) for end in ends))
+
+        self.qkv_gate = Linear(
+            by_channel(matrix(f"{name}.in_proj_qkv", config.channels, hidden)),
+            matrix(f"{name}.in_proj_z", values, hidden).divided(heads),
+        )
+        conv = Stored.tensor(f"{name}.conv1d.weight", config.channels, 1, config.conv_taps, std=0.5)
+        self.conv = param(by_channel(conv))
+        rates = (matrix(f"{name}.in_proj_{p}", heads, hidden).divided() for p in "ba")
+        self.rates = Linear(*rates, quantizable=False)  # few, and their error would compound
+        self.log_rate, self.step_bias = by_head("A_log", -3.0), by_head("dt_bias", 0.0)
+        self.norm, self.eps = norm_weight(f"{name}.norm", config.value_dim), model.norm_eps
+        self.out = Linear(matrix(f"{name}.out_proj", hidden, values).divided(heads, axis=1))
+
+    def __call__(
+        self, normed: Normed, pool: Pool[StateGroup], site: Site
+    ) -> tuple[Residual, Pool[StateGroup]]:
+        hidden, x, features = self.qkv_gate.after(normed, site.backend)
+        qkv, gate = jnp.split(total(features), [pool.group.channels], axis=1)
+        strength, step = jnp.split(total(self.rates(x, site.backend)), 2, axis=1)
+        out, pool = gated_delta(
+            qkv.astype(x.dtype),
+            self.conv[...],
+            -jnp.exp(self.log_rate[...]) * jax.nn.softplus(step + self.step_bias[...]),
+            jax.nn.sigmoid(strength),
+            pool,
+            site.slot,
+            site.batch,
+            backend=site.backend,
+        )
+        out = rms_norm(out, self.norm[...], self.eps).reshape(gate.shape) * jax.nn.silu(gate)
+        return Residual(hidden, self.out(out.astype(x.dtype), site.backend)), pool

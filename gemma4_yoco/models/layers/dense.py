@@ -1,0 +1,105 @@
+"""Layers that treat each token alone."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jaxtyping import Array, Float
+
+from gemma4_yoco.compat import nnx
+from gemma4_yoco.models.config import ModelConfig
+from gemma4_yoco.models.weight_spec import Stored
+from gemma4_yoco.runtime import sharding
+from pallas_kernels import Backend
+from pallas_kernels.matmul.api import Terms, matmul, normed_matmul
+from pallas_kernels.matmul.gated import Gated
+from pallas_kernels.norm.api import add_norm
+from pallas_kernels.norm.types import Normed, Residual
+from pallas_kernels.norm.xla import total
+from pallas_kernels.quantized import Quantized
+
+type Hidden = Float[Array, "tokens hidden"]
+
+
+def param(stored: Stored | Quantized) -> nnx.Param[Any]:
+    """A parameter that holds its description until the checkpoint fills it."""
+    return nnx.Param(stored)
+
+
+def matrix(name: str, outputs: int, inputs: int) -> Stored:
+    """A projection's weight. It stays `[outputs, inputs]`, which decode reads fastest."""
+    return Stored.tensor(f"{name}.weight", outputs, inputs, std=inputs**-0.5)
+
+
+def bias(name: str, *shape: int) -> Stored:
+    return Stored.tensor(name, *shape, std=0.05)
+
+
+def norm_scale(name: str, width: int, typical: float = 1.0, offset: float = 0.0) -> Stored:
+    stored = Stored.tensor(f"{name}.weight", width, mean=typical - offset, std=typical / 10)
+    # In bfloat16, adding the offset would round away most of what was stored.
+    return replace(stored, offset=offset, dtype="float32") if offset else stored
+
+
+def norm_weight(name: str, width: int, offset: float = 0.0) -> nnx.Param[Any]:
+    return param(norm_scale(name, width, offset=offset))
+
+
+class Linear(nnx.Module):
+    """One product for one or more projections of the same input, their outputs side by side."""
+
+    def __init__(
+        self, *weights: Stored, biases: Sequence[Stored] = (), quantizable: bool = True
+    ) -> None:
+        weight = replace(Stored.join(*weights), quantizable=quantizable)
+        self.weight = param(weight)
+        self.shares_inputs = weight.division is not None and weight.division.axis == 1
+        self.bias = param(Stored.join(*biases)) if biases else None
+
+    def __call__(self, x: Float[Array, "tokens inputs"] | Gated, backend: Backend) -> Terms:
+        return self._finished(matmul(x, self.weight.get_value(), backend=backend))
+
+    def after(self, x: Normed, backend: Backend) -> tuple[Hidden, Hidden, Terms]:
+        """The residual's value, its norm, and the product of that."""
+        hidden, normed, terms = normed_matmul(x, self.weight.get_value(), backend=backend)
+        return hidden, normed, self._finished(terms)
+
+    def _finished(self, terms: Terms) -> Terms:
+        if self.shares_inputs:
+            terms = sharding.summed(terms)
+        if self.bias is None:
+            return terms
+        return (total(terms) + self.bias[...]).astype(terms.dtype)[None]
+
+
+class PreNorm(nnx.Module):
+    """Opens a block. The block's first product makes the addition that the block before left."""
+
+    def __init__(self, config: ModelConfig, name: str) -> None:
+        self.weight = norm_weight(name, config.hidden_size, config.norm_offset)
+        self.eps = config.norm_eps
+
+    def __call__(self, residual: Residual) -> Normed:
+        return Normed(residual, self.weight[...], self.eps)
+
+    def now(self, residual: Residual, backend: Backend) -> tuple[Hidden, Hidden]:
+        """The residual's value and its norm, for a block that opens with no such product."""
+        hidden, normed = add_norm(residual, self.weight[...], self.eps, backend=backend)
+        assert normed is not None
+        return hidden, normed
+
+
+class GatedMLP(nnx.Module):
+    def __init__(
+        self, name: str, hidden: int, width: int, activation: Callable[[Array], Array]
+    ) -> None:
+        self.gate_up = Linear(
+            *(matrix(f"{name}.{part}_proj", width, hidden).divided() for part in ("gate", "up"))
+        )
+        self.down = Linear(matrix(f"{name}.down_proj", hidden, width).divided(axis=1))
+        self.activation = activation
+
+    def __call__(self, x: Normed, backend: Backend) -> Residual:
+        weight = self.gate_up.weight.get_value()
+        hidden, _, (inner,) = normed_matmul(x, weight, self.activation, backend=backend)
+        return Residual(hidden, self.down(inner, backend))

@@ -1,0 +1,93 @@
+"""Which devices a model can be split over, and how its weights get there."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array
+
+from gemma4_yoco.errors import SettingError
+from gemma4_yoco.models.config import DeltaConfig, ModelConfig
+from gemma4_yoco.models.weight_spec import Stored
+from gemma4_yoco.runtime.compilation import prepare_for_several_processes
+from gemma4_yoco.runtime.sharding import AXIS, along
+
+
+def mesh_for(config: ModelConfig, tensor_parallel: int | Mesh) -> Mesh | None:
+    """So many devices, or all those of a mesh of any shape. None for the default device alone."""
+    if isinstance(tensor_parallel, Mesh):
+        check_divides(config, tensor_parallel.size)
+        devices = list(tensor_parallel.devices.flat)
+    else:
+        check_divides(config, tensor_parallel)
+        if tensor_parallel == 1:
+            return None
+        local = tensor_parallel <= jax.local_device_count()
+        devices = (jax.local_devices() if local else jax.devices())[:tensor_parallel]
+        if len(devices) < tensor_parallel:
+            raise SettingError(
+                f"tensor_parallel is {tensor_parallel}, but JAX sees {len(devices)} "
+                f"{devices[0].platform} device(s); for those of other hosts, call "
+                "jax.distributed.initialize() first"
+            )
+    processes = {device.process_index for device in devices}
+    if processes != {jax.process_index()} and len(processes) < jax.process_count():
+        raise SettingError("tensor_parallel must take devices of this process alone, or of all")
+    if len(processes) > 1:
+        prepare_for_several_processes()
+    return Mesh(np.array(devices), (AXIS,))
+
+
+def check_divides(config: ModelConfig, devices: int) -> None:
+    if isinstance(devices, bool) or not isinstance(devices, int | np.integer) or devices < 1:
+        raise SettingError(f"tensor_parallel must be a positive integer, not {devices!r}")
+    if misfit := next(_misfits(config, devices), None):
+        fits = [str(n) for n in range(1, 129) if not any(_misfits(config, n))]
+        raise SettingError(
+            f"tensor_parallel={devices} does not divide the {misfit}; use {' or '.join(fits)}"
+        )
+
+
+def _misfits(config: ModelConfig, devices: int) -> Iterator[str]:
+    counts = []
+    for layer in dict.fromkeys(config.layers):
+        kind = layer.attention
+        if isinstance(kind, DeltaConfig):
+            counts.append((kind.key_heads, "recurrent key heads"))
+        else:
+            counts.append((kind.heads, "query heads"))
+            counts += [(kind.kv_heads, "KV heads")] if devices % kind.kv_heads else []
+        counts.append((layer.mlp_size, "channels of an MLP"))
+    counts += [(config.experts.count, "experts")] if config.experts else []
+    counts.append((config.vocab_size, "tokens of the vocabulary"))
+    return (f"{count} {what}" for count, what in counts if count % devices)
+
+
+def place(mesh: Mesh | None, weight: Any, fill: Callable[[Any], Any]) -> Any:
+    """A tree of `Stored` as arrays. `fill` reads each of this process's devices its shard alone."""
+    if mesh is None:
+        return fill(weight)
+    shards = []
+    for rank, device in enumerate(mesh.devices.flat):
+        if device.process_index == jax.process_index():
+            own = jax.tree.map(partial(Stored.shard, rank=rank, devices=mesh.size), weight)
+            with jax.default_device(device):
+                shards.append(jax.device_put(fill(own), device))
+
+    def join(stored: Stored, *arrays: Array) -> Array:
+        whole = placed(mesh, stored, arrays[0].dtype)
+        return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, list(arrays))
+
+    return jax.tree.map(join, weight, *shards)
+
+
+def placed(mesh: Mesh, stored: Stored, dtype: np.dtype) -> jax.ShapeDtypeStruct:
+    """What `place` makes of one array: the devices' shards, side by side."""
+    shard = stored.shard(0, mesh.size).struct(dtype)
+    spec = P() if stored.division is None else along(stored.division.axis)
+    shape = [n * mesh.size if AXIS in spec[i : i + 1] else n for i, n in enumerate(shard.shape)]
+    return jax.ShapeDtypeStruct(shape, shard.dtype, sharding=NamedSharding(mesh, spec))

@@ -1,0 +1,1 @@
+"""JAX plumbing that knows no model: devices, compilation and dispatch."""

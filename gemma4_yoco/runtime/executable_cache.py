@@ -1,0 +1,109 @@
+"""Compiled programs on disk, found without tracing them.
+
+JAX's own cache is keyed by a lowered program, and lowering a step's Mosaic kernels takes seconds of
+Python. Here the key is all that the lowering depends on, this project's source included. So code
+that is patched in memory goes unnoticed.
+"""
+
+import hashlib
+import logging
+import os
+import pickle
+import zlib
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+from jax.sharding import Mesh, Sharding
+from jax.stages import Compiled
+
+import gemma4_yoco
+import kv_layout
+import pallas_kernels
+from gemma4_yoco.runtime.compilation import compiler_options
+
+logger = logging.getLogger("gemma4_yoco")
+
+
+class Shelf:
+    def __init__(self, folder: Path, owner: str) -> None:
+        """`owner` describes what a program's arguments don't show of the model."""
+        self._folder, self._owner = folder, owner
+
+    @staticmethod
+    def beside_jax_cache(place: Mesh | Sharding, owner: str) -> "Shelf | None":
+        """For the first device, if JAX keeps programs in a local folder."""
+        config = jax.config.values
+        folder = config["jax_enable_compilation_cache"] and config["jax_compilation_cache_dir"]
+        first = not isinstance(place, Mesh) and place.device_set == {jax.local_devices()[0]}
+        if not (folder and first) or "://" in folder or _lowers_quickly():
+            return None
+        return Shelf(Path(folder) / "gemma4-yoco", owner)
+
+    def path_of(self, program: str) -> Path:
+        settings = sorted(jax.config.values.items()), os.environ.get("XLA_FLAGS")
+        key = repr((_SOURCE, _platform(), compiler_options(), settings, self._owner, program))
+        return self._folder / hashlib.sha256(key.encode()).hexdigest()
+
+
+def take(
+    path: Path, args: tuple[Any, ...], otherwise: Callable[[], Compiled]
+) -> tuple[Callable[[], Compiled], Any] | None:
+    """How to get a program for these arguments, and its results' shapes, if the file is whole."""
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    if hashlib.sha256(data[32:]).digest() != data[:32]:
+        return None
+    packed, shapes, results = pickle.loads(data[32:])
+
+    def load() -> Compiled:
+        try:
+            return serialize_executable.deserialize_and_load(
+                zlib.decompress(packed),
+                jax.tree.structure((args, {})),
+                results,
+                execution_devices=jax.local_devices()[:1],
+            )
+        except Exception as error:
+            logger.warning("%s does not load, and is compiled again: %r", path, error)
+            return otherwise()
+
+    return load, jax.tree.unflatten(results, [jax.ShapeDtypeStruct(*shape) for shape in shapes])
+
+
+def put(path: Path, compiled: Compiled) -> None:
+    try:
+        executable, _, results = serialize_executable.serialize(compiled)
+        shapes = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(compiled.out_info)]
+        data = pickle.dumps((zlib.compress(executable, 1), shapes, results))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(hashlib.sha256(data).digest() + data)
+    except Exception as error:
+        logger.warning("a compiled program was not kept in %s: %r", path.parent, error)
+
+
+def _lowers_quickly() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+@cache
+def _platform() -> tuple[Any, ...]:
+    device, versions = jax.local_devices()[0], map(version, ("jax", "jaxlib", "flax"))
+    return *versions, device.id, device.device_kind, device.client.platform_version
+
+
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for package in (gemma4_yoco, kv_layout, pallas_kernels):
+        for file in filter(Path.is_file, sorted(Path(package.__path__[0]).rglob("*.py"))):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+_SOURCE = _source_digest()  # as it is imported: the files may have changed by the first compilation

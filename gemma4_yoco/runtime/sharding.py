@@ -1,0 +1,165 @@
+"""Tensor parallelism: one model on several devices, which may be in several processes.
+
+Each device has some of the heads with their pools, a slice of every MLP, some of the experts and a
+run of the vocabulary. Where KV heads are fewer than devices, each is on several. All else is
+replicated. A program runs whole under `shard_map`, so layers and kernels see one device's arrays,
+and devices meet only in this file's collectives, which do nothing on one device.
+
+A cache's geometry describes one device's pools. Its arrays are all of those, side by side.
+"""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, Sharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float, Int
+
+from kv_layout import AnyGroup, Group, Pool, offload
+from kv_layout.pages import PageIds, Pages
+
+AXIS = "tensor_parallel"
+
+
+# Sizes
+
+
+def size_of(mesh: Mesh | None) -> int:
+    return 1 if mesh is None else mesh.size
+
+
+def least_of_all(mesh: Mesh, value: int) -> int:
+    """Of the values that the mesh's processes give. They must size their arrays alike."""
+    if not mesh.is_multi_process:
+        return value
+    words = multihost_utils.process_allgather(np.array([value], np.int64).view(np.int32))
+    return int(np.array(words).view(np.int64).min())
+
+
+# Placing arrays
+
+
+def along(axis: int) -> P:
+    return P(*[None] * axis, AXIS)
+
+
+def _head_axis(group: AnyGroup) -> int:
+    return 3 if isinstance(group, Group) else 2
+
+
+def _specs(tree: Any) -> Any:
+    """Pools are split by head, and weights by `partition_specs`. All else is replicated."""
+
+    def of(node: Any) -> Any:
+        if isinstance(node, Pool):
+            return jax.tree.map(lambda _: along(_head_axis(node.group)), node)
+        return node.partition_specs() if hasattr(node, "partition_specs") else P()
+
+    return jax.tree.map(
+        of, tree, is_leaf=lambda node: isinstance(node, Pool) or hasattr(node, "partition_specs")
+    )
+
+
+def abstract(place: Mesh | Sharding, tree: Any) -> Any:
+    """A program's arguments, as it is compiled for them: on a mesh, or on one device."""
+    if not isinstance(place, Mesh):
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), tree)
+
+    def of(x: Any, spec: P) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(place, spec))
+
+    return jax.tree.map(of, tree, _specs(tree))
+
+
+# Pages outside a pool
+
+
+def read_pages(pool: Pool, ids: PageIds, whole: AnyGroup) -> Pages:
+    """On the host, as a model on one device (whose group is `whole`) would have them."""
+
+    def read(x: Array) -> np.ndarray:
+        host = x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
+        copies = x.shape[3] // whole.kv_heads if isinstance(whole, Group) else 1
+        return np.asarray(host)[:, :, :, ::copies]
+
+    return jax.tree.map(read, offload.gather(pool, np.asarray(ids)))
+
+
+def write_pages(pool: Pool, ids: PageIds, pages: Pages) -> Pool:
+    """Puts what `read_pages` gave in a pool on any number of devices, which it donates."""
+    axis = _head_axis(pool.group)
+
+    def repeated(x: Array) -> np.ndarray:
+        return np.repeat(x, pool.data.shape[axis] // x.shape[axis], axis)
+
+    return offload.scatter(pool, np.asarray(ids), jax.tree.map(repeated, pages))
+
+
+# Running programs
+
+
+def per_device[F: Callable[..., Any]](mesh: Mesh | None, function: F) -> F:
+    """`function` on each device's shards. Keyword arguments are static."""
+    if mesh is None:
+        return function
+
+    @wraps(function)
+    def mapped(*args: Any, **static: Any) -> Any:
+        if _inside():
+            return function(*args, **static)
+        body = jax.jit(partial(function, **static))  # so that it is traced once, not twice
+
+        def run(out_specs: Any) -> Any:
+            specs = {"in_specs": _specs(args), "out_specs": out_specs}
+            return jax.shard_map(body, mesh=mesh, check_vma=False, **specs)
+
+        return run(_specs(jax.eval_shape(run(P()), *args)))(*args)
+
+    return mapped  # type: ignore[return-value]
+
+
+def create[T](mesh: Mesh | None, make: Callable[[], T]) -> T:
+    """What `make` gives for one device, on them all."""
+    return make() if mesh is None else jax.jit(per_device(mesh, make))()
+
+
+# Inside a program
+
+
+def _inside() -> bool:
+    return AXIS in jax.sharding.get_abstract_mesh().manual_axes
+
+
+def summed(terms: Float[Array, "terms rows width"]) -> Float[Array, "_terms rows width"]:
+    """A product's terms, from those of each device's share of its inputs."""
+    return lax.psum(terms.sum(0, keepdims=True), AXIS) if _inside() else terms
+
+
+def joined(columns: Float[Array, "rows share"]) -> Float[Array, "rows width"]:
+    return lax.all_gather(columns, AXIS, axis=1, tiled=True) if _inside() else columns
+
+
+def agreed(x: Array) -> Array:
+    """The first device's value of something that processes may have drawn differently."""
+    return lax.all_gather(x, AXIS)[0] if _inside() else x
+
+
+def own_ids(ids: Int[Array, "*shape"], share: int) -> Int[Array, "*shape"]:
+    """Where each device has `share` things in turn: ids counted from this device's first."""
+    return ids - lax.axis_index(AXIS) * share if _inside() else ids
+
+
+def lookup(
+    table: Float[Array, "share width"], ids: Int[Array, "*ids"]
+) -> Float[Array, "*ids width"]:
+    """Rows of a table that is split by row."""
+    if not _inside():
+        return table[ids]
+    own = own_ids(ids, len(table))
+    rows = table.at[own].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return lax.psum(rows, AXIS)

@@ -1,0 +1,1 @@
+"""From logits to tokens, and the settings that govern it."""

@@ -1,0 +1,129 @@
+"""What a request asks of the sampler, under vLLM's names."""
+
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from gemma4_yoco.errors import SettingError
+
+MAX_LOGPROBS = 20
+_INT32_MAX = 2**31 - 1
+_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    """What a checkpoint's authors chose. A setting is None where they chose nothing."""
+
+    bos_id: int | None = None
+    stop_ids: tuple[int, ...] = ()
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to choose one request's tokens, and when to stop.
+
+    `temperature`, `top_k`, `top_p` and `min_p` apply in that order, after the penalties. Left as
+    None, each comes from the checkpoint's generation config or, failing that, has no effect.
+    """
+
+    max_tokens: int = 256
+    temperature: float | None = None  # 0 takes the likeliest token
+    top_k: int | None = None  # 0 or -1 keeps every token
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float = 0.0  # off the logit of each token generated so far
+    frequency_penalty: float = 0.0  # the same, for each time that it was
+    repetition_penalty: float = 1.0  # above 1, weakens every token seen, in the prompt too
+    seed: int | None = None
+    stop: str | Sequence[str] = ()  # kept as a tuple; the text is cut before the first of them
+    stop_token_ids: Sequence[int] = ()  # kept as a tuple; beside the checkpoint's own
+    ignore_eos: bool = False  # go on past the checkpoint's stop ids
+    logprobs: int | None = None  # report log-probabilities, with this many alternatives
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        def keep(name: str, value: object) -> None:
+            object.__setattr__(self, name, value)
+
+        keep("max_tokens", _integer("max_tokens", self.max_tokens, 1, _INT32_MAX))
+        for name, check, low, high in (
+            ("temperature", _number, 0, 10**6),
+            ("top_k", _integer, -1, _INT32_MAX),
+            ("top_p", _number, 0, 1),
+            ("min_p", _number, 0, 1),
+            ("seed", _integer, 0, 2**64 - 1),
+            ("logprobs", _integer, 0, MAX_LOGPROBS),
+        ):
+            if (value := getattr(self, name)) is not None:
+                keep(name, check(name, value, low, high))
+        for name, least, most in (
+            ("presence_penalty", -2, 2),
+            ("frequency_penalty", -2, 2),
+            ("repetition_penalty", 0.01, 100),
+        ):
+            keep(name, _number(name, getattr(self, name), least, most))
+        if self.top_p == 0:
+            _refuse("top_p", "above 0 (1 keeps every token)", self.top_p)
+
+        stop = (self.stop,) if isinstance(self.stop, str) else _items("stop", self.stop)
+        if not all(isinstance(string, str) and string for string in stop):
+            _refuse("stop", "one or more non-empty strings", self.stop)
+        keep("stop", stop)
+
+        ids = _items("stop_token_ids", self.stop_token_ids)
+        keep("stop_token_ids", tuple(_integer("a stop token id", i, 0, _INT32_MAX) for i in ids))
+
+        for name in ("ignore_eos", "skip_special_tokens"):
+            if not isinstance(flag := getattr(self, name), bool | np.bool_):
+                _refuse(name, "true or false", flag)
+            keep(name, bool(flag))
+
+    @property
+    def penalised(self) -> bool:
+        return (self.presence_penalty, self.frequency_penalty, self.repetition_penalty) != (0, 0, 1)
+
+    def resolved(self, defaults: GenerationDefaults) -> Self:
+        """These settings with no filter left unset: ours, else `defaults`', else neutral."""
+        filters: dict[str, Any] = {}
+        for name, neutral in _NEUTRAL.items():
+            choices = (getattr(self, name), getattr(defaults, name), neutral)
+            filters[name] = next(choice for choice in choices if choice is not None)
+        return replace(self, **filters)
+
+
+def _integer(name: str, value: Any, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        _refuse(name, f"an integer from {low} to {high}", value)
+    return int(value)
+
+
+def _number(name: str, value: Any, low: float, high: float) -> float:
+    plain: Any = value.item() if isinstance(value, np.generic) else value
+    is_number = isinstance(plain, Real) and not isinstance(plain, bool)
+    if not (is_number and low <= plain <= high):  # NaN fails the comparison too
+        _refuse(name, f"a number from {low} to {high}", value)
+    return float(plain)
+
+
+def _items(name: str, value: Any) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping):
+        _refuse(name, "a list", value)
+    return tuple(value)
+
+
+def _refuse(name: str, expected: str, value: object) -> NoReturn:
+    # Python itself refuses to print an integer of thousands of digits.
+    huge = isinstance(value, int) and value.bit_length() > 256
+    shown = "a huge integer" if huge else " ".join(reprlib.repr(value).split())
+    raise SettingError(f"{name} must be {expected}, not {shown}")

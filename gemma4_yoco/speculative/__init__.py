@@ -1,0 +1,1 @@
+"""Speculative decoding: drafters, and the step that verifies their tokens."""

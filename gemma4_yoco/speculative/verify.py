@@ -1,0 +1,81 @@
+"""Speculative decoding: draft k tokens, verify them as k + 1 rows, and keep those that were right.
+
+A draw depends on its seed and position alone. So the target draws each row's token just as it would
+without drafts, and a draft is right if it is that token. The output is the same with any drafter,
+and a draft is accepted with the probability that the target gives it, which is the most possible.
+
+A rejected draft's keys and values lie past the sequence's length, where the next step writes.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from gemma4_yoco.models import forward
+from gemma4_yoco.models.model import Model
+from gemma4_yoco.sampling.sampler import Sampling, sample
+from gemma4_yoco.speculative.ngram import look_up
+from kv_layout import Cache
+from pallas_kernels import Backend
+
+
+class Past(NamedTuple):
+    """What drafters go by. A sequence's newest token, at `lengths`, has not been fed yet."""
+
+    tokens: Int[Array, "seqs width"]
+    lengths: Int[Array, " seqs"]
+    hidden: Float[Array, "seqs hidden"] | None  # the output that chose it, for an assistant
+
+    @property
+    def newest(self) -> Int[Array, " seqs"]:
+        return jnp.take_along_axis(self.tokens, self.lengths[:, None], axis=1)[:, 0]
+
+
+class Verdict(NamedTuple):
+    tokens: Int[Array, "seqs k+1"]  # the first `accepted + 1` are the sequence's next
+    accepted: Int[Array, " seqs"]
+    logits: Float[Array, "seqs k+1 vocab"]
+    hidden: Float[Array, "seqs hidden"]  # the output that chose the last of those
+
+
+def speculate(
+    model: Model,
+    assistant: Model | None,
+    cache: Cache,
+    tables: dict[str, Int[Array, "seqs _width"]],
+    past: Past,
+    room: Int[Array, " seqs"],
+    sampling: Sampling,
+    *,
+    k: int,
+    backend: Backend,
+) -> tuple[Verdict, Cache]:
+    """Feeds each sequence `room` tokens at most. No assistant means n-grams."""
+    seqs, counts = len(room), jnp.clip(room, 0, k + 1)
+    if assistant is None:
+        drafts = jax.vmap(look_up, (0, 0, None))(past.tokens, past.lengths, k)
+    else:
+        drafter: Any = assistant.decoder
+        state = past.newest, past.hidden, past.lengths, counts > 0
+        drafts, _ = drafter(model.decoder.vocabulary, cache, tables, *state, k, backend)
+    fed = jnp.concatenate([past.newest[:, None], drafts], axis=1)
+
+    batch = forward.packed(fed, counts, past.lengths + counts, tables)
+    states, cache = forward.self_decoder(model, cache, batch, backend=backend)
+    states = forward.cross_decoder(model, states, cache, batch, backend=backend)
+    hidden = forward.last(states)[batch.query_starts[:-1, None] + jnp.arange(k + 1)]
+    logits = model.decoder.vocabulary.logits(hidden.reshape(fed.size, -1))
+
+    positions = past.lengths[:, None] + 1 + jnp.arange(k + 1)
+    by_row = jax.tree.map(lambda x: jnp.repeat(x, k + 1, axis=0), sampling)
+    tokens = sample(logits, by_row, positions.ravel()).reshape(fed.shape)
+    logits = logits.reshape(*fed.shape, -1)
+    accepted = jnp.minimum(agreed(drafts, tokens), jnp.maximum(counts - 1, 0))
+    return Verdict(tokens, accepted, logits, hidden[jnp.arange(seqs), accepted]), cache
+
+
+def agreed(drafts: Int[Array, "seqs k"], tokens: Int[Array, "seqs k+1"]) -> Int[Array, " seqs"]:
+    """How many drafts, from the first, the target chose too."""
+    return jnp.cumprod(drafts == tokens[:, :-1], axis=1).sum(axis=1)

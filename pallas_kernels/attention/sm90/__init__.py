@@ -1,0 +1,35 @@
+"""Attention on Hopper: one kernel for many queries a sequence, and one for few."""
+
+import jax
+from jaxtyping import Array, Float, Int
+
+from kv_layout import Batch, Pool
+from pallas_kernels.attention.sm90 import decode, prefill, tuning
+from pallas_kernels.attention.spans import Spans
+from pallas_kernels.backend import BackendError, fp8_obstacle
+
+
+@jax.jit
+def attend(
+    q: Float[Array, "tokens heads dim"],
+    pool: Pool,
+    layer: Int[Array, ""],
+    batch: Batch,
+    scale: float,
+    sinks: Float[Array, " heads"] | None,
+) -> Float[Array, "tokens heads dim"]:
+    if pool.scales is not None and (obstacle := fp8_obstacle(pool.page_size)):
+        raise BackendError(obstacle)
+    group = q.shape[1] // pool.group.kv_heads
+
+    def few(q: Array, batch: Batch) -> Array:
+        plan = tuning.for_decode(pool, batch, batch.max_query_len * group)
+        spans = Spans.of(batch, pool, scale)
+        return decode.attend(q, pool, layer, spans, sinks, batch.max_query_len, plan)
+
+    if batch.max_query_len * group <= tuning.MAX_DECODE_ROWS:
+        return few(q, batch)
+    decodes, prompts = batch.split() if group <= tuning.MAX_DECODE_ROWS else (None, batch)
+    spans = Spans.of(prompts, pool, scale)
+    out = prefill.attend(q, pool, layer, spans, sinks, tuning.for_prefill(pool))
+    return out if decodes is None else decodes.overlay(few(q[: decodes.num_tokens], decodes), out)

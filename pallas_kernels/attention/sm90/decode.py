@@ -1,0 +1,216 @@
+"""Attention for few queries a sequence: decode, and short suffixes.
+
+A thread block takes one sequence, one KV head and one split of its keys. Warpgroup 0 computes,
+and the others load keys and values into the ring.
+
+Both products are transposed (K Q^T, then V^T P), so that keys and channels fill wgmma's 64 rows,
+and the few (token, query head) pairs are its columns, of which 8 are enough. The queries and the
+accumulator then stay small at any head size, and shared memory goes to the ring.
+
+Each split writes its own softmax-weighted mean and the log of its weight.
+A second kernel merges them, and counts the sink. Unsplit decode does without it, if the heads
+come in whole tiles of 8.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from kv_layout import Pool
+from kv_layout.batch import locate
+from pallas_kernels import hopper
+from pallas_kernels.attention.sm90.merge import merge
+from pallas_kernels.attention.sm90.ring import BLOCK, MASKED, Keys, Pieces, Ring
+from pallas_kernels.attention.sm90.tuning import DecodePlan
+from pallas_kernels.attention.spans import Spans, oldest_key, sink_weight
+from pallas_kernels.hopper import (
+    SWIZZLE_ROWS,
+    SWIZZLED,
+    Ref,
+    div,
+    down,
+    iota,
+    rem,
+    store_transposed,
+)
+
+
+class Finish(NamedTuple):
+    """What a block needs to give the result itself."""
+
+    sinks: Float[Array, " heads"] | None
+    group: int  # query heads for each KV head
+
+
+def attend(
+    q: Float[Array, "tokens heads dim"],
+    pool: Pool,
+    layer: Int[Array, ""],
+    spans: Spans,
+    sinks: Float[Array, " heads"] | None,
+    max_query_len: int,
+    plan: DecodePlan,
+) -> Float[Array, "tokens heads dim"]:
+    tokens, heads, dim = q.shape
+    seqs, kv_heads = len(spans.ends), pool.group.kv_heads
+    group = heads // kv_heads
+    sequence, offset, real = locate(spans.starts, tokens)
+    own = jnp.minimum(spans.starts[:-1, None] + jnp.arange(max_query_len), tokens - 1)
+    # A block that reads whole tiles of 8 heads needs no gather, but wastes any that aren't its own.
+    whole = group == SWIZZLE_ROWS or (max_query_len == 1 and SWIZZLE_ROWS % group == 0)
+    if whole and heads % SWIZZLE_ROWS == 0:
+        q, per_token = q.reshape(-1, SWIZZLE_ROWS, dim), SWIZZLE_ROWS
+        if finishes := plan.splits == max_query_len == 1:
+            spans, own = spans.by_token(tokens), jnp.arange(tokens)[:, None]
+        tiles = (own[:, None] * heads + jnp.arange(0, heads, group)[:, None]) // SWIZZLE_ROWS
+        if finishes:
+            out, _ = _attend(q, tiles, pool, layer, spans, per_token, plan, Finish(sinks, group))
+            return out.reshape(tokens, heads, dim)
+    else:
+        q = q[own].reshape(seqs, max_query_len, kv_heads, group, dim).swapaxes(1, 2)
+        q, per_token, tiles = q.reshape(seqs * kv_heads, -1, dim), group, None
+        q = jnp.pad(q, ((0, 0), (0, -q.shape[1] % SWIZZLE_ROWS), (0, 0)))
+    columns = jnp.where(real, offset, 0)[:, None] * per_token + jnp.arange(heads) % per_token
+    splits = _attend(q, tiles, pool, layer, spans, per_token, plan)
+    return merge(*splits, jnp.where(real, sequence, -1), columns, sinks)
+
+
+def _attend(
+    q: Float[Array, "tiles _pairs dim"],
+    tiles: Int[Array, "seqs kv_heads count"] | None,  # each block's; None for one each, in order
+    pool: Pool,
+    layer: Int[Array, ""],
+    spans: Spans,
+    per_token: int,
+    plan: DecodePlan,
+    finish: Finish | None = None,
+) -> tuple[
+    Float[Array, "seqs kv_heads splits _pairs dim"], Float[Array, "seqs kv_heads splits pairs"]
+]:
+    """Each split's means and log-weights or, to `finish`, only the KV head's own results."""
+    seqs, kv_heads, (_, rows, dim) = len(spans.ends), pool.group.kv_heads, q.shape
+    count = 1 if tiles is None else tiles.shape[2]
+    pairs = count * rows
+    window, shape = pool.group.window, (BLOCK, pairs)
+
+    def decode_attention(
+        q_ref: Ref,
+        tiles_ref: Ref,
+        pieces: Pieces,
+        layer_ref: Ref,
+        spans: Spans,
+        sinks_ref: Ref,
+        means_ref: Ref,
+        log_weights_ref: Ref,
+        *,
+        q_smem: Ref,
+        q_landed: Ref,
+        weights_smem: Ref,
+        heads_smem: Ref,
+        ring: Ring,
+    ) -> None:
+        wg, i, head, split = map(lax.axis_index, ("wg", "sequence", "head", "split"))
+        end = spans.ends[i]
+        past = end - (spans.starts[i + 1] - spans.starts[i])
+        first = oldest_key(past, window)
+        keys = Keys(pool, pieces, spans.table.at[i], layer_ref[0], head, first, end, once=True)
+        blocks = jnp.where(past < end, div(end + BLOCK - 1, BLOCK) - div(first, BLOCK), 0)
+        before = div(blocks * split, plan.splits)
+        steps = div(blocks * (split + 1), plan.splits) - before
+        first_block = div(first, BLOCK) + before
+
+        def block_at(step: Array) -> Array:
+            """The last goes first, so that it is scrubbed while the others are on their way."""
+            return first_block + jnp.where(step == 0, steps, step) - 1
+
+        @pl.when(wg > 0)
+        def _load() -> None:
+            if plan.buffers.loaders > 1:
+                plgpu.set_max_registers(120, action="decrease")
+            pl.loop(0, steps)(lambda step: ring.load(step, keys, block_at(step)))
+            ring.drain(steps)
+
+        @pl.when(wg == 0)
+        def _compute() -> None:
+            if plan.buffers.loaders > 1:
+                plgpu.set_max_registers(256, action="increase")
+            for n in range(count):
+                tile = i * kv_heads + head if tiles is None else tiles_ref[i, head, n]
+                plgpu.copy_gmem_to_smem(q_ref.at[tile], q_smem.at[pl.ds(n * rows, rows)], q_landed)
+            scale = spans.scales[i] * math.log2(math.e)
+
+            def add_block(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+                out, old_peak, totals = state
+                block, k = block_at(step), ring.acquire(2 * step)
+                scores = hopper.product(k, q_smem.transpose((1, 0))) * scale
+                ring.release(2 * step)
+                # Pair p is token p // per_token. Comparing in units of pairs needs no division.
+                age = iota(shape, 1) - (block * BLOCK - past + iota(shape, 0)) * per_token
+                visible = age >= 0 if window is None else (age >= 0) & (age < window * per_token)
+                scores = jnp.where(visible, scores, -jnp.inf)
+                peak = jnp.maximum(old_peak, scores.max(axis=0))
+                decay = jnp.exp2(old_peak - peak)
+                weights = jnp.exp2(scores - down(peak, BLOCK))
+                # A sum over keys crosses warps, so it is left for the end.
+                totals = totals * down(decay, BLOCK) + weights
+                out *= down(decay, dim)
+                store_transposed(weights_smem, weights)
+
+                v = ring.acquire(2 * step + 1)
+                pl.when(keys.overhangs(block))(lambda: keys.scrub(v, block))
+                out = hopper.product(v.transpose((1, 0)), weights_smem.transpose((1, 0)), plus=out)
+                ring.release(2 * step + 1)
+                return out, peak, totals
+
+            layout = plgpu.Layout.WGMMA
+            empty = (
+                plgpu.layout_cast(jnp.zeros((dim, pairs), jnp.float32), layout),
+                plgpu.layout_cast(jnp.full(pairs, MASKED, jnp.float32), layout.reduce(0)),
+                plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout),
+            )
+            if finish and sinks_ref is not None:
+                own = sinks_ref.at[pl.ds(div(head * finish.group, pairs) * pairs, pairs)]
+                sinks = plgpu.load(own, layout=layout.reduce(0), optimized=False)
+            plgpu.barrier_wait(q_landed)
+            out, peak, totals = lax.fori_loop(0, steps, add_block, empty)
+
+            total = totals.sum(axis=0)
+            if sinks_ref is not None:
+                total += sink_weight(sinks, peak)
+            total = jnp.where(total == 0, 1.0, total)  # no keys: `peak` alone makes the weight 0
+            out *= down(1 / total, dim)
+            if finish:  # q_smem is tiled, and a copy cannot take part of a tile
+                out = plgpu.layout_cast(out.astype(q.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+                hopper.store_small(heads_smem.transpose((1, 0)), out)
+                plgpu.commit_smem()
+                means = heads_smem.at[pl.ds(rem(head * finish.group, pairs), finish.group)]
+            else:
+                hopper.store_small(log_weights_ref.at[i, head, split], peak + jnp.log2(total))
+                store_transposed(means := q_smem, out)
+            plgpu.copy_smem_to_gmem(means, means_ref.at[i, head, split])
+            plgpu.wait_smem_to_gmem(0)
+
+    grid = (seqs, kv_heads, plan.splits)
+    return hopper.kernel(
+        decode_attention,
+        grid=dict(zip(("sequence", "head", "split"), grid, strict=True)),
+        out_type=(
+            jax.ShapeDtypeStruct((*grid, finish.group if finish else pairs, dim), q.dtype),
+            None if finish else jax.ShapeDtypeStruct((*grid, pairs), jnp.float32),
+        ),
+        scratch_types={
+            "q_smem": plgpu.SMEM((pairs, dim), q.dtype, transforms=SWIZZLED),
+            "q_landed": plgpu.Barrier(num_arrivals=count),
+            "weights_smem": plgpu.SMEM((pairs, BLOCK), q.dtype, transforms=SWIZZLED),
+            "heads_smem": plgpu.SMEM((pairs, dim), q.dtype) if finish else None,
+            "ring": plan.buffers.ring(pool, readers=1),
+        },
+        num_threads=1 + plan.buffers.loaders,
+        thread_name="wg",
+    )(q, tiles, Pieces.of(pool), layer[None], spans, finish and finish.sinks)

@@ -1,0 +1,63 @@
+"""The kernels' tunable sizes."""
+
+from dataclasses import dataclass
+
+from kv_layout import Batch, Pool
+from pallas_kernels.attention.sm90 import merge
+from pallas_kernels.attention.sm90.fp8 import ConvertingRing
+from pallas_kernels.attention.sm90.gather import GatheringRing
+from pallas_kernels.attention.sm90.ring import BLOCK, Ring
+from pallas_kernels.hopper import MAX_COPY_WIDTH, SMS, SWIZZLE_ROWS
+
+_SMEM_BYTES = 224 * 1024  # of 227 KiB; the rest is for barriers and reductions
+_MAX_SCALE_BYTES = 1024  # of one FP8 stage
+_UNSPLIT_BLOCKS = 3  # of keys. So few take less time in turn than a merge does
+
+# Queries x heads per KV head. At head 512, this many already fill the decode kernel's registers.
+MAX_DECODE_ROWS = 40
+
+
+@dataclass(frozen=True)
+class Buffers:
+    slots: int  # of the ring
+    stages: int = 0  # in which FP8 lands
+    loaders: int = 1  # warpgroups
+
+    def ring(self, pool: Pool, readers: int) -> Ring:
+        if self.stages:
+            return ConvertingRing.with_stages(pool, self.slots, self.stages, readers, self.loaders)
+        kind = GatheringRing if pool.page_size < SWIZZLE_ROWS else Ring
+        return kind.scratch(pool, self.slots, readers)
+
+
+@dataclass(frozen=True)
+class DecodePlan:
+    buffers: Buffers
+    splits: int  # blocks among which a sequence's keys are divided
+
+
+def for_prefill(pool: Pool) -> Buffers:
+    slots = 2 if pool.group.head_dim == 512 else 4
+    if pool.scales is None:
+        return Buffers(slots)
+    # The smallest pages' scales take the most room, and leave too little for a second stage.
+    return Buffers(slots, stages=2 if pool.page_size > SWIZZLE_ROWS else 1)
+
+
+def for_decode(pool: Pool, batch: Batch, rows: int) -> DecodePlan:
+    group = pool.group
+    reserved = -(-rows // SWIZZLE_ROWS) * SWIZZLE_ROWS * (group.head_dim + BLOCK) * 2
+    slot_bytes, staged = BLOCK * group.head_dim * 2, BLOCK * min(group.head_dim, MAX_COPY_WIDTH)
+    if pool.scales is None:
+        buffers = Buffers(min((_SMEM_BYTES - reserved) // slot_bytes, 6))
+    else:  # the stages hide the memory's latency, so they get the room
+        stages = (_SMEM_BYTES - reserved - 2 * slot_bytes) // (staged + _MAX_SCALE_BYTES)
+        buffers = Buffers(2, min(stages // 2 * 2, 8), loaders=2)
+
+    keys = batch.page_tables[group.name].shape[1] * pool.page_size
+    if group.window is not None:
+        keys = min(keys, group.window + batch.max_query_len - 1)
+    most_blocks = -(-(keys - 1) // BLOCK) + 1
+    splits = max(min(SMS // (batch.num_seqs * group.kv_heads), most_blocks), 1)
+    splits = 1 if most_blocks <= _UNSPLIT_BLOCKS else splits // merge.TILE * merge.TILE or splits
+    return DecodePlan(buffers, splits)

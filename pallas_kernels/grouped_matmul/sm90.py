@@ -1,0 +1,28 @@
+"""The experts on Hopper: two launches of the product kernel, over the tiles of rows in use.
+
+The first has the biases and the GLU fused in. XLA sorts the pairs before, and weights them after.
+"""
+
+import jax
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.grouped_matmul.reference import Experts
+from pallas_kernels.grouped_matmul.tiles import Tiles
+from pallas_kernels.matmul.sm90.tiled_gemm import products
+from pallas_kernels.matmul.sm90.weights import Weights
+
+
+@jax.jit
+def mix(
+    x: Float[Array, "tokens hidden"],
+    chosen: Int[Array, "tokens k"],
+    weights: Float[Array, "tokens k"],
+    experts: Experts,
+) -> Float[Array, "tokens hidden"]:
+    tiles = Tiles.of(chosen, experts.count)
+    shape = (*tiles.tokens.shape, -1)
+    gate_up = Weights.of(experts.gate_up, 2, experts.gate_up_bias, experts.interleaved)
+    down = Weights.of(experts.down, 1, experts.down_bias)
+    inner = products(x[tiles.tokens], gate_up, experts.glu, tiles.experts).reshape(shape)
+    outputs = products(inner, down, experts=tiles.experts)
+    return tiles.combine(outputs.reshape(shape), weights)

@@ -1,0 +1,71 @@
+"""Dense products on Hopper: of one row, of few, and of many where cuBLAS would not do."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from pallas_kernels.hopper import LANES, SWIZZLE_ROWS
+from pallas_kernels.matmul.sm90 import gated_gemm, gemv, tiled_gemm
+from pallas_kernels.matmul.sm90.tuning import FEW_ROWS, MAX_ROWS
+from pallas_kernels.matmul.sm90.weights import Weights
+from pallas_kernels.quantized import FP8
+
+type Weight = Float[Array, "_outputs inputs"] | FP8
+type Activation = Callable[[Array], Array]
+
+
+def suits(rows: int, weight: Weight, *, gated: bool) -> bool:
+    outputs, inputs = weight.shape[0] // (1 + gated), weight.shape[1]
+    few = _is_one_row(rows, weight) or (rows <= FEW_ROWS and rows % SWIZZLE_ROWS == 0)
+    if few or isinstance(weight, FP8):
+        return tiled_gemm.suits(outputs, inputs)
+    return gated and gated_gemm.suits(rows, outputs, inputs)
+
+
+def fuses(rows: int, weight: Weight, *, gated: bool) -> bool:
+    """Whether `row_matmul` takes a row that is still to be computed.
+
+    The warpgroups that convert FP8 leave too few registers for a row.
+    """
+    plain = not isinstance(weight, FP8)
+    return rows == 1 and plain and weight.shape[1] >= LANES and suits(rows, weight, gated=gated)
+
+
+@jax.jit(static_argnames="activation")
+def matmul(
+    x: Float[Array, "rows inputs"], weight: Weight, activation: Activation | None
+) -> Float[Array, "terms rows outputs"]:
+    """With an activation, `weight` is a gate on top of an up, and the result is one term."""
+    if _is_one_row(len(x), weight):
+        return row_matmul(x, weight, activation)[0]
+    combine = activation and partial(_glu, activation)
+    if combine and len(x) > FEW_ROWS and not isinstance(weight, FP8):
+        return gated_gemm.product(x, weight, combine)[None]
+    weights = Weights.of(weight, matrices=2 if combine else 1)
+    return tiled_gemm.products(_tiled(x), weights, combine)[:, : len(x)]
+
+
+@jax.jit(static_argnames="activation")
+def row_matmul(
+    x: gemv.Row, weight: Weight, activation: Activation | None
+) -> tuple[Float[Array, "terms 1 outputs"], tuple[Array, Array | None] | None]:
+    combine = activation and partial(_glu, activation)
+    return gemv.product(x, Weights.of(weight, matrices=2 if combine else 1), combine)
+
+
+def _is_one_row(rows: int, weight: Weight) -> bool:
+    return rows == 1 and weight.shape[1] <= gemv.MAX_INPUTS
+
+
+def _glu(activation: Activation, gate: Array, up: Array) -> Array:
+    return activation(gate) * up
+
+
+def _tiled(x: Float[Array, "rows columns"]) -> Float[Array, "tiles tile_rows columns"]:
+    rows = min(-(-len(x) // SWIZZLE_ROWS) * SWIZZLE_ROWS, MAX_ROWS)
+    if len(x) % rows:
+        x = jnp.pad(x, ((0, -len(x) % rows), (0, 0)))
+    return x.reshape(-1, rows, x.shape[1])

@@ -1,0 +1,110 @@
+"""The product of one row, which each thread block computes for itself.
+
+A product's first weights take two microseconds to arrive, and so does a kernel that does next to
+nothing. So the norm or the activation before the product runs in that wait, for free. Every block
+reads all that the row is made of, which is why this is for one row alone.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from pallas_kernels import hopper
+from pallas_kernels.hopper import SWIZZLE_ROWS, Ref
+from pallas_kernels.matmul.gated import Gated
+from pallas_kernels.matmul.sm90 import tuning
+from pallas_kernels.matmul.sm90.stream import Buffers, Combine, Stream
+from pallas_kernels.matmul.sm90.weights import TILE, Weights
+from pallas_kernels.norm import sm90 as norm
+from pallas_kernels.norm.types import Normed
+from pallas_kernels.norm.xla import total
+
+type Row = Float[Array, "1 inputs"] | Normed | Gated
+
+MAX_INPUTS = 32768  # the row shares a block's memory with the stages
+
+
+def product(
+    x: Row, weights: Weights, combine: Combine | None = None
+) -> tuple[Float[Array, "terms 1 outputs"], tuple[Array, Array | None] | None]:
+    """As `products`. For a `Normed` row, it also returns what `add_norm` would."""
+    dtype: DTypeLike = x.dtype if combine else jnp.float32
+    plan = tuning.plan(1, weights, as_terms=combine is None)
+
+    def one_row_matmul(
+        x: Ref,
+        weights: Weights,
+        out_ref: Ref,
+        settled: Ref,
+        buffers: Buffers,
+        row: Ref,
+        ready: Ref,
+    ) -> None:
+        tile, split = map(lax.axis_index, ("tile", "split"))
+        stream = Stream(plan, buffers, weights, (0, tile))
+
+        def fill_row() -> None:
+            if isinstance(x, Normed):
+                hidden, normed = norm.settle(x, 0, meanwhile=stream.start)
+                norm.store(row, normed)
+                plgpu.barrier_arrive(ready)
+
+                @pl.when((tile == 0) & (split == 0))
+                def _() -> None:
+                    for ref, values in zip(settled, (hidden, normed), strict=True):
+                        if ref is not None:
+                            norm.store(ref.at[0], values)
+
+            elif isinstance(x, Gated):
+                norm.store(row, _activate(x, meanwhile=stream.start))
+                plgpu.barrier_arrive(ready)
+            else:
+                hopper.copy_run(x.at[0], row, ready)
+                stream.start()
+
+        def spread(inputs: Any, stage: Ref) -> None:
+            """wgmma takes at least 8 rows, so they are all this one."""
+            layout = plgpu.Layout.WGMMA.reduce(1)
+            values = plgpu.load(row.at[inputs], layout=layout, optimized=False)
+            hopper.store_transposed(stage, hopper.across(values, SWIZZLE_ROWS))
+
+        def store(product: Float[Array, "tile rows"]) -> None:
+            target = out_ref.at[split, 0, pl.ds(tile * TILE, TILE)]
+            hopper.store_small(target, product.max(axis=1))  # of 8 equals
+
+        if plan.warpgroups == 1:
+            fill_row()
+        else:
+            lax.cond(lax.axis_index("wg") == 0, fill_row, stream.start)
+        plgpu.barrier_wait(ready)
+        stream.finish(combine, store, spread)
+
+    return hopper.kernel(
+        one_row_matmul,
+        grid={"tile": weights.outputs // TILE, "split": plan.splits},
+        out_type=(
+            jax.ShapeDtypeStruct((plan.splits, 1, weights.outputs), dtype),
+            norm.results(x) if isinstance(x, Normed) else None,
+        ),
+        scratch_types=[
+            Buffers.of(plan, SWIZZLE_ROWS, weights, copies_x=False),
+            plgpu.SMEM((weights.inputs,), x.dtype),
+            plgpu.Barrier(),
+        ],
+        **({"num_threads": plan.warpgroups, "thread_name": "wg"} if plan.warpgroups > 1 else {}),
+    )(x, weights)
+
+
+def _activate(x: Gated, meanwhile: Callable[[], None]) -> norm.Row:
+    terms = [norm.load(x.terms.at[i, 0]) for i in range(x.terms.shape[0])]
+    block = x.block[0]
+    meanwhile()
+    factors = norm.load(x.factors.at[0, block])
+    return [x.activation(total(own)) * factor for factor, *own in zip(factors, *terms, strict=True)]

@@ -1,0 +1,140 @@
+"""The loop of every product that is bound by its weights, which it streams through shared memory.
+
+The weights are wgmma's left operand and the rows its columns, so nothing is padded to 64 rows. A
+thread block takes 64 outputs over one split of the inputs. Each of its warpgroups loads and
+multiplies a part of that split, and the first adds up their results.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from pallas_kernels.hopper import SWIZZLED, Ref, div, rem, swizzled
+from pallas_kernels.matmul.sm90.tuning import MAX_ROWS, Plan
+from pallas_kernels.matmul.sm90.weights import TILE, Place, Weights
+
+type Combine = Callable[[Array, Array], Array]  # a gate's product and an up's
+
+
+class Buffers(NamedTuple):
+    x: Ref  # [slots, rows, size]
+    weights: Ref
+    filled: Ref
+    exponents: Ref  # of MXFP4, for the whole tile, and their barrier
+    partials: Ref  # the other warpgroups' sums, and their barrier
+
+    @classmethod
+    def of(cls, plan: Plan, rows: int, weights: Weights, *, copies_x: bool) -> Self:
+        slots, partials = plan.warpgroups * plan.stages, None
+        if others := plan.warpgroups - 1:
+            shape = others, weights.matrices, TILE, rows
+            sums = plgpu.SMEM(shape, jnp.float32, transforms=swizzled(jnp.float32, 4 * rows))
+            partials = sums, plgpu.Barrier(num_arrivals=others)
+        return cls(
+            plgpu.SMEM((slots, rows, plan.size), jnp.bfloat16, transforms=SWIZZLED),
+            weights.buffers(slots, plan.size),
+            plgpu.Barrier(num_arrivals=copies_x + weights.copies, num_barriers=slots),
+            weights.exponent_buffers() if weights.packed else None,
+            partials,
+        )
+
+
+class Stream:
+    """One warpgroup's part, in a kernel with the axes "split" and "wg".
+
+    The rows are copied from `x` beside the weights. Without it, `finish` is told how to write them.
+    """
+
+    def __init__(
+        self, plan: Plan, buffers: Buffers, weights: Weights, place: Place, x: Ref | None = None
+    ) -> None:
+        self._plan, self._buffers, self._weights = plan, buffers, weights
+        self._place, self._x = place, x
+        self._wg = lax.axis_index("wg") if plan.warpgroups > 1 else jnp.int32(0)
+        part = lax.axis_index("split") * plan.warpgroups + self._wg
+        self._first, stop = (
+            div(weights.inputs // plan.size * (part + end), plan.splits * plan.warpgroups)
+            for end in (0, 1)
+        )
+        self._steps = stop - self._first
+
+    def start(self) -> None:
+        if exponents := self._buffers.exponents:
+            pl.when(self._wg == 0)(lambda: self._weights.load_exponents(self._place, *exponents))
+        pl.loop(0, jnp.minimum(self._plan.stages, self._steps))(self._load)
+
+    def finish(
+        self,
+        combine: Combine | None,
+        store: Callable[[Float[Array, "tile rows"]], None],
+        write_x: Callable[[Any, Ref], None] | None = None,  # these inputs, to this stage
+    ) -> None:
+        buffers, weights, stages = self._buffers, self._weights, self._plan.stages
+        exponents, landed = buffers.exponents or (None, None)
+
+        def accumulate(*accs: Ref) -> list[Array]:
+            @pl.loop(0, self._steps)
+            def _(step: Array) -> None:
+                slot, block = self._slot(step), self._first + step
+                if write_x:
+                    write_x(self._inputs(step), buffers.x.at[slot])
+                plgpu.barrier_wait(buffers.filled.at[slot])
+                weights.multiply(
+                    accs, block, buffers.weights.at[slot], exponents, buffers.x.at[slot]
+                )
+                plgpu.wgmma_wait(0)
+
+                @pl.when(step + stages < self._steps)
+                def _() -> None:
+                    if weights.scales is not None:
+                        plgpu.commit_smem()  # every warp has read the stage into its registers
+                    self._load(step + stages)
+
+            return [acc[...] for acc in accs]
+
+        def finish(sums: list[Array]) -> None:
+            finished = [finisher(own) for finisher, own in zip(finishers, sums, strict=True)]
+            store(combine(*finished) if combine else finished[0])
+
+        finishers = [weights.finisher(self._place, matrix) for matrix in range(weights.matrices)]
+        if landed is not None:
+            plgpu.barrier_wait(landed)
+        acc = plgpu.ACC((TILE, buffers.x.shape[1]), jnp.float32)
+        self._add_up(pl.run_scoped(accumulate, *[acc] * weights.matrices), then=finish)
+
+    def _slot(self, step: Array) -> Array:
+        return self._wg * self._plan.stages + rem(step, self._plan.stages)
+
+    def _inputs(self, step: Array) -> Any:
+        return pl.ds((self._first + step) * self._plan.size, self._plan.size)
+
+    def _load(self, step: Array) -> None:
+        x, stage, filled = (buffer.at[self._slot(step)] for buffer in self._buffers[:3])
+        once = x.shape[0] < MAX_ROWS  # or other tiles of rows are likely to want these weights
+        self._weights.load(self._place, self._first + step, stage, filled, once=once)
+        if self._x is not None:
+            plgpu.copy_gmem_to_smem(self._x.at[:, self._inputs(step)], x, filled)
+
+    def _add_up(self, sums: list[Array], then: Callable[[list[Array]], None]) -> None:
+        """The first warpgroup goes on with every warpgroup's sums."""
+        if self._buffers.partials is None:
+            return then(sums)
+        buffer, written = self._buffers.partials
+
+        @pl.when(self._wg > 0)
+        def _() -> None:
+            for matrix, own in enumerate(sums):
+                buffer[self._wg - 1, matrix] = own
+            plgpu.barrier_arrive(written)
+
+        @pl.when(self._wg == 0)
+        def _() -> None:
+            plgpu.barrier_wait(written)
+            load, others = partial(plgpu.load, layout=plgpu.Layout.WGMMA), range(buffer.shape[0])
+            then([sum((load(buffer.at[i, m]) for i in others), own) for m, own in enumerate(sums)])

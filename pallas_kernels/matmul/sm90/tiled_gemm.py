@@ -1,0 +1,68 @@
+"""The product of tiles of rows with streamed weights. Each tile may have its own expert."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import hopper
+from pallas_kernels.hopper import STRIP, Ref
+from pallas_kernels.matmul.sm90 import tuning
+from pallas_kernels.matmul.sm90.stream import Buffers, Combine, Stream
+from pallas_kernels.matmul.sm90.weights import TILE, Weights
+
+
+def suits(outputs: int, inputs: int) -> bool:
+    return not (outputs % TILE or inputs % STRIP)
+
+
+def products(
+    x: Float[Array, "tiles rows inputs"],
+    weights: Weights,
+    combine: Combine | None = None,
+    experts: Int[Array, " tiles"] | None = None,
+) -> Float[Array, "terms tiles*rows outputs"]:
+    """The product with one matrix, or `combine` of those with two.
+
+    A tile whose expert is negative is neither read nor written. A plain product of few rows comes
+    as float32 terms, so that it has a thread block for each SM. Any other is one term.
+    """
+    row_tiles, rows, inputs = x.shape
+    as_terms = combine is None and experts is None and rows <= tuning.FEW_ROWS
+    dtype: DTypeLike = jnp.float32 if as_terms else x.dtype
+    plan = tuning.plan(rows, weights, as_terms=as_terms)
+
+    def few_row_matmul(
+        x_ref: Ref, weights: Weights, experts: Ref, out_ref: Ref, buffers: Buffers, out_smem: Ref
+    ) -> None:
+        tile, split = map(lax.axis_index, ("tile", "split"))
+        row_tile = lax.axis_index("rows") if row_tiles > 1 else 0
+        own_rows = pl.ds(row_tile * rows, rows)
+        expert = 0 if experts is None else experts[row_tile]
+
+        def store(product: Float[Array, "tile rows"]) -> None:
+            hopper.store_transposed(out_smem, product)
+            plgpu.copy_smem_to_gmem(out_smem, out_ref.at[split, own_rows, pl.ds(tile * TILE, TILE)])
+            plgpu.wait_smem_to_gmem(0)
+
+        @pl.when(expert >= 0)
+        def _() -> None:
+            stream = Stream(plan, buffers, weights, (expert, tile), x_ref.at[own_rows])
+            stream.start()
+            stream.finish(combine, store)
+
+    grid = {"tile": weights.outputs // TILE, "split": plan.splits}
+    return hopper.kernel(
+        few_row_matmul,
+        grid={"rows": row_tiles, **grid} if row_tiles > 1 else grid,
+        out_type=jax.ShapeDtypeStruct((plan.splits, row_tiles * rows, weights.outputs), dtype),
+        scratch_types=[
+            Buffers.of(plan, rows, weights, copies_x=True),
+            plgpu.SMEM((rows, TILE), dtype, transforms=hopper.swizzled(dtype)),
+        ],
+        num_threads=plan.warpgroups,
+        thread_name="wg",
+    )(weights.arrange(x.reshape(-1, inputs)), weights, experts)

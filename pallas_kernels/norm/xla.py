@@ -1,0 +1,29 @@
+"""RMS norms and residual additions in float32. The Mosaic kernels call these too."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from pallas_kernels.norm.types import Residual
+
+
+def rms_norm(
+    x: Float[Array, "*rows width"], weight: Float[Array, " width"] | None, eps: float
+) -> Float[Array, "*rows width"]:
+    x = x.astype(jnp.float32)
+    x *= lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=x.ndim > 1) / x.shape[-1] + eps)
+    return x if weight is None else x * weight
+
+
+def total(terms: Float[Array, "terms *shape"] | Sequence[Array]) -> Float[Array, "*shape"]:
+    return reduce(jnp.add, (term.astype(jnp.float32) for term in terms))
+
+
+def settle(residual: Residual, eps: float) -> Float[Array, "*rows width"]:
+    hidden, terms, norm, scalar = residual
+    if terms is not None:
+        hidden += total(terms) if norm is None else rms_norm(total(terms), norm, eps)
+    return hidden if scalar is None else hidden * scalar

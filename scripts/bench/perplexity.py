@@ -1,0 +1,66 @@
+"""How much FP8 weights or an FP8 KV cache raise a model's perplexity on real text.
+
+    python scripts/bench/perplexity.py --quantization fp8 --kv-dtype fp8
+
+Each setting that is given is measured alone, and then both together. The text is cut into windows
+that are scored apart. Unless a file is named, it is the Python language reference that comes with
+the interpreter. The exit status is 1 if one setting alone raises perplexity by the limit or more.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+
+from gemma4_yoco import LLM
+from gemma4_yoco.checkpoint import open_checkpoint
+from gemma4_yoco.llm import tokenizer_of
+
+LIMIT = 0.02
+
+
+def windows_of(model: str, text: str, count: int, length: int) -> np.ndarray:
+    """Spread evenly over the text."""
+    tokenizer = tokenizer_of(open_checkpoint(model))
+    if tokenizer is None:
+        sys.exit(f"{model} has no tokenizer")
+    ids = np.array(tokenizer.encode(text))
+    if len(ids) < count * length:
+        sys.exit(f"the text has {len(ids)} tokens, too few for {count} windows of {length}")
+    return np.stack([part[:length] for part in np.array_split(ids, count)])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file")
+    parser.add_argument("--windows", type=int, default=16)
+    parser.add_argument("--length", type=int, default=512, help="tokens in a window")
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--quantization", choices=["fp8"])
+    parser.add_argument("--kv-dtype", choices=["fp8"])
+    args = parser.parse_args()
+    text = args.text.read_text(encoding="utf-8") if args.text else "\n".join(topics.values())
+    windows = windows_of(args.model, text, args.windows, args.length).tolist()
+
+    def losses(**settings: Any) -> np.ndarray:
+        sizes = {"max_model_len": args.length, "max_num_seqs": 1}
+        return -np.mean(LLM(args.model, dtype=args.dtype, **sizes, **settings).score(windows), 1)
+
+    given = {key: value for key in ("quantization", "kv_dtype") if (value := getattr(args, key))}
+    plain, passed = losses(), True
+    print(f"unquantised: {np.exp(plain.mean()):.3f} on {args.windows} windows of {args.length}")
+    for settings in [{key: given[key]} for key in given] + [given] * (len(given) > 1):
+        change = losses(**settings) - plain
+        rise, error = np.expm1(change.mean()), change.std(ddof=1) / len(change) ** 0.5
+        name = ", ".join(f"{key}={value}" for key, value in settings.items())
+        print(f"{name}: {np.exp((plain + change).mean()):.3f}, {rise:+.2%} ± {error:.2%}")
+        passed &= len(settings) > 1 or rise < LIMIT
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,203 @@
+"""Requests that come and go, on real models in pools that barely hold one."""
+
+import queue
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+from gemma4_yoco import LLM, InputError, SamplingParams
+from gemma4_yoco.engine import memory
+from gemma4_yoco.engine.async_engine import Request, Service
+from kv_layout import Geometry
+from tests.gemma4_yoco.goldens import GOLDENS, GREEDY, assert_close, goldens_of, poisoned
+
+MODELS = {"llama": "layer-major", "gemma4-unshared": "page-major", "qwen3.5": "page-major"}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param("llama", marks=pytest.mark.slow), "gemma4-unshared", "qwen3.5"],
+)
+def llm(request):
+    settings = {"max_model_len": 116, "max_num_seqs": 4, "max_batch_tokens": 16, "page_size": 2}
+    roomy = LLM(GOLDENS / request.param, dtype="float32", **settings)
+    geometry = Geometry(roomy._model.config.cache_groups, page_size=2, dtype="float32")
+    # Room for one long sequence or a few short ones, and for their states.
+    slots = sum(4 * geometry.page_bytes(g) for g in geometry.groups if g not in geometry.kv_groups)
+    settings["kv_cache_bytes"] = memory.bytes_needed(geometry, 116, 1, 16) * 5 // 4 + slots
+    # Bursts of steps, as on a GPU.
+    with patch.multiple(memory, _TOKENS_PER_SLOT=8, default_burst=lambda *_: 3):
+        llm = LLM(roomy, kv_layout=MODELS[request.param], host_cache_bytes=2**20, **settings)
+    Service(llm).warm_up()
+    poisoned(llm)
+    llm.goldens = goldens_of(request.param)
+    return llm
+
+
+@pytest.fixture
+def service(llm):
+    llm._engine.scheduler.reset()
+    service = Service(llm)
+    service.start()
+    yield service
+    service.stop()
+    stats = service.stats()
+    assert (service.failure, stats.running, stats.free_pages) == (None, 0, stats.pages)
+
+
+def submit(service, prompt, params=GREEDY, **options):
+    events = queue.Queue()
+    request = Request(prompt, params, events.put, events.put, **options)
+    service.submit(request)
+    return request, events
+
+
+def collect(events):
+    tokens = []
+    while not tokens or not tokens[-1].finish_reason:
+        if isinstance(event := events.get(timeout=120), BaseException):
+            raise event
+        tokens.append(event)
+    return tokens
+
+
+def ask(service, prompt, params=GREEDY, **options):
+    request, events = submit(service, prompt, params, **options)
+    return request, collect(events)
+
+
+def ids(tokens):
+    return [token.id for token in tokens]
+
+
+def test_random_traffic_gives_each_request_what_it_gets_alone(llm, compilations):
+    rng, engine, task = np.random.default_rng(0), llm._engine, llm._generating(echo=True)
+    stems, jobs = rng.integers(256, size=(3, 80)), []
+    for seed in range(40):
+        own = rng.integers(256, size=rng.integers(4))
+        prompt = np.concatenate([stems[rng.integers(3), : rng.choice([1, 9, 30, 80])], own])
+        params = SamplingParams(
+            max_tokens=int(rng.integers(1, 60)),
+            temperature=float(rng.choice([0, 2])),
+            frequency_penalty=float(rng.choice([0, 0, 1])),
+            stop_token_ids=[7, 8],
+            seed=seed,
+        )
+        jobs.append((prompt.astype(np.int32), params.resolved(llm._model.generation)))
+
+    def sequence(job):
+        tokens = []
+        return task.sequence(Request(*job, tokens.append), *job), tokens
+
+    alone = []
+    for job in jobs:
+        engine.scheduler.reset()
+        one, tokens = sequence(job)
+        engine.run([one], task)
+        alone.append(tokens)
+
+    engine.scheduler.reset()
+    crowd, cancelled = [sequence(job) for job in jobs], set()
+    coming = [each for each, _ in crowd]
+
+    def poll():
+        while coming and rng.random() < 0.3:
+            engine.scheduler.waiting.append(coming.pop())
+        if (running := engine.scheduler.running) and rng.random() < 0.02:
+            cancelled.add(victim := running[rng.integers(len(running))])
+            engine.end(victim)
+
+    while coming:
+        engine.run((), task, poll)
+
+    for (each, tokens), expected in zip(crowd, alone, strict=True):
+        expected = expected[: len(tokens)] if each in cancelled else expected
+        assert ids(tokens) == ids(expected)
+        assert_close([t.logprob for t in tokens], [t.logprob for t in expected])
+    stats = Service(llm).stats()
+    assert stats.free_pages == stats.pages
+    assert cancelled and stats.preemptions and stats.cached_tokens
+    assert engine.scheduler.prefixes.host.nbytes
+    assert not compilations
+
+
+def test_a_prefix_several_windows_long_hits_on_the_device_and_from_the_host(service, llm):
+    golden, rng = llm.goldens[3], np.random.default_rng(1)
+    hits = []
+    for evict in (False, False, True):
+        for _ in range(4 * evict):
+            ask(service, rng.integers(256, size=100))
+        request, tokens = ask(service, golden.prompt)
+        hits.append(request.cached_tokens)
+        assert ids(tokens) == golden.greedy.tolist()
+        assert_close([token.logprob for token in tokens], golden.greedy_logprobs)
+    assert hits == [0, 100, 100]
+
+
+def test_prompt_logprobs_are_whole_though_the_prompt_is_cached(service, llm, compilations):
+    for golden in (*llm.goldens, llm.goldens[2]):
+        ask(service, golden.prompt[:17])
+        request, tokens = ask(
+            service, golden.prompt, replace(GREEDY, logprobs=3), prompt_logprobs=True
+        )
+        assert ids(request.prompt_tokens) == golden.prompt[1:].tolist()
+        assert_close([token.logprob for token in request.prompt_tokens], golden.prompt_logprobs)
+        assert all(max(t.top.values()) >= t.logprob - 1e-5 for t in request.prompt_tokens)
+        assert [list(token.top) for token in tokens] == np.argsort(-golden.logprobs)[:, :3].tolist()
+    assert not compilations
+
+
+class Counting:
+    """Allows only the token after the last one, and fails at `breaks`."""
+
+    def __init__(self, breaks=None):
+        self.next, self.breaks = 30, breaks
+
+    def mask(self):
+        if self.next == self.breaks:
+            raise LookupError("no way on")
+        return np.packbits(np.arange(256) == self.next, bitorder="little").view(np.int32)
+
+    def accept(self, token):
+        self.next = token + 1
+
+
+def test_a_mask_follows_every_token_and_one_that_fails_disturbs_nobody(service, llm):
+    golden = llm.goldens[1]
+    jobs = [submit(service, golden.prompt, constraint=c) for c in (Counting(), Counting(33), None)]
+    (_, counted), (_, broken), (_, free) = jobs
+    assert ids(collect(counted)) == list(range(30, 42))
+    with pytest.raises(LookupError):
+        collect(broken)
+    assert ids(collect(free)) == golden.greedy.tolist()
+
+
+def test_a_cancelled_request_ends_at_once_and_frees_its_pages(service):
+    tokens = []
+    request = Request([5], replace(GREEDY, max_tokens=100), None)
+    request.on_token = lambda token: (tokens.append(token), service.cancel(request))
+    service.submit(request)
+    ask(service, [6], replace(GREEDY, max_tokens=20))
+    assert len(tokens) == 1
+
+
+def test_stopping_tells_those_who_are_left(service):
+    with pytest.raises(InputError, match="too long"):
+        submit(service, [1] * 116)
+    jobs = [submit(service, [5], replace(GREEDY, max_tokens=100)) for _ in range(9)]
+    jobs[0][1].get(timeout=120)
+    service.stop()
+    with pytest.raises(RuntimeError, match="stopped"):
+        collect(jobs[-1][1])
+    with pytest.raises(RuntimeError, match="stopped"):
+        submit(service, [5])
+
+
+def test_rows_count_as_skipped_only_with_fast_prefill(service, llm, monkeypatch):
+    before = service.stats().skipped_rows
+    ask(service, [3] * 40)
+    assert service.stats().skipped_rows == before + 39
+    monkeypatch.setattr(llm._engine.runner, "fast_prefill", False)
+    assert service.stats().skipped_rows == 0

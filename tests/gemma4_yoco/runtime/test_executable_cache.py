@@ -1,0 +1,79 @@
+"""Programs that come back from disk without being traced."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from gemma4_yoco import LLM
+from gemma4_yoco.engine import programs
+from gemma4_yoco.runtime import executable_cache
+from tests.gemma4_yoco.goldens import GOLDENS
+
+SETTINGS = {"dtype": "float32", "max_model_len": 64, "max_num_seqs": 1, "prefix_cache": False}
+SCORE_WITHOUT_TRACING = f"""
+import json, sys, jax
+from gemma4_yoco import LLM
+from gemma4_yoco.engine import programs, shelf
+jax.config.update("jax_compilation_cache_dir", sys.argv[2])
+executable_cache._lowers_quickly = lambda: False
+if sys.argv[3] == "warm":
+    programs._jitted = None
+print(json.dumps(LLM(sys.argv[1], **{SETTINGS}).score([1, 2, 3])))
+"""
+
+
+@pytest.fixture
+def traced(tmp_path, monkeypatch):
+    """A list that grows with each program that is traced, with a shelf in `tmp_path`."""
+    names, jitted = [], programs._jitted
+    monkeypatch.setattr(
+        executable_cache.Shelf,
+        "beside_jax_cache",
+        lambda _, owner: executable_cache.Shelf(tmp_path, owner),
+    )
+    monkeypatch.setattr(
+        programs, "_jitted", lambda f, *a: names.append(f.__name__) or jitted(f, *a)
+    )
+    return names
+
+
+def score(model=GOLDENS / "llama", **changes):
+    return LLM(model, **SETTINGS | changes).score([1, 2, 3])
+
+
+def test_a_damaged_program_is_compiled_again_and_the_others_are_not(traced, tmp_path):
+    expected, count = score(), len(traced)
+    assert score() == expected and len(traced) == count
+    file = min(tmp_path.iterdir())
+    file.write_bytes(file.read_bytes()[:-1])
+    assert score() == expected and len(traced) == count + 1
+
+
+def test_a_program_that_is_whole_but_does_not_load_is_compiled_again(traced, monkeypatch, caplog):
+    expected, count = score(), len(traced)
+    monkeypatch.setattr(executable_cache.serialize_executable, "deserialize_and_load", None)
+    assert score() == expected and len(traced) == 2 * count
+    assert "does not load" in caplog.text
+
+
+def test_another_config_or_source_gets_its_own_programs(traced, tmp_path, monkeypatch):
+    first = score()
+    other = shutil.copytree(GOLDENS / "llama", tmp_path / "model")
+    config = json.loads((other / "config.json").read_text())
+    (other / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 1.0}))
+    assert score(other) != first
+
+    traced.clear()
+    monkeypatch.setattr(executable_cache, "_SOURCE", "a later release")
+    assert score() == first and "self_decoder" in traced
+
+
+def test_a_second_process_finds_every_program(tmp_path):
+    def run(state):
+        command = [sys.executable, "-c", SCORE_WITHOUT_TRACING, GOLDENS / "llama", tmp_path, state]
+        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+    assert run("cold") == run("warm")
