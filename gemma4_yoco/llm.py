@@ -17,11 +17,11 @@ from gemma4_yoco.checkpoint.loader import resolve_dtype
 from gemma4_yoco.engine import memory, sequence
 from gemma4_yoco.engine.core import Engine, Task
 from gemma4_yoco.engine.kv_transfer import export_prefix, import_prefix
-from gemma4_yoco.engine.model_runner import Runner
+from gemma4_yoco.engine.model_runner import ModelRunner
 from gemma4_yoco.engine.output import Collector, Completion
 from gemma4_yoco.engine.prefix_file import Identity, read_prefix, write_prefix
-from gemma4_yoco.engine.requests import Generating, Request, Token
-from gemma4_yoco.engine.tasks import Capturing, Predicting, Scoring
+from gemma4_yoco.engine.requests import GenerateTask, Request, Token
+from gemma4_yoco.engine.tasks import CaptureTask, PredictTask, ScoreTask
 from gemma4_yoco.errors import PromptError, SettingError
 from gemma4_yoco.models import partition
 from gemma4_yoco.models.model import Model
@@ -104,7 +104,7 @@ class LLM:
             prefix_cache=bool(prefix_cache),
             host_cache_bytes=int(host_cache_bytes),
             draft_tokens=drafting.tokens,
-            burst=memory.default_burst(config, geometry, devices),
+            decode_steps=memory.default_decode_steps(config, geometry, devices),
         )
         device.bytes_left(weights, memory.pool_bytes(geometry, limits.pages), mesh)
         memory.check_host_tier(geometry, limits.host_cache_bytes, devices)
@@ -121,7 +121,7 @@ class LLM:
                 checkpoint.load(dtype, mesh), checkpoint.generation, mesh
             )
             assistant = drafting.load(self._model)
-            runner = Runner(self._model, assistant, geometry, limits, backend, fast_prefill)
+            runner = ModelRunner(self._model, assistant, geometry, limits, backend, fast_prefill)
         self._fingerprint: Callable[[], str] = (
             model._fingerprint if isinstance(model, LLM) else checkpoint.fingerprinter()
         )
@@ -152,7 +152,7 @@ class LLM:
             raise SettingError("on_text must be a function of a prompt's index and a delta")
         if on_text or any(p.stop for p in params):
             self._need_tokenizer("stop strings and streamed text")
-        task, collectors = self._generating(echo=False), list[Collector]()
+        task, collectors = self._generate_task(echo=False), list[Collector]()
 
         def make_collectors() -> None:
             """Each reads its whole prompt in Python, which the device need not wait for."""
@@ -195,7 +195,7 @@ class LLM:
     def score(self, prompts: Prompts, start: int | Sequence[int] = 1) -> list[list[float]]:
         """For each prompt, `log p(token[i] | tokens[:i])` for every `i` from its `start` on."""
         ids = self._encode(prompts)
-        task, starts = Scoring(ids), _starts(start, ids, least=1)
+        task, starts = ScoreTask(ids), _starts(start, ids, least=1)
         self._run_rows([prompt[:-1] for prompt in ids], [first - 1 for first in starts], task)
         return task.logprobs
 
@@ -208,7 +208,7 @@ class LLM:
         """
         ids, vocab = self._encode(prompts), self._model.config.vocab_size
         columns = None if candidates is None else token_ids(candidates, vocab, "candidates")
-        task = Predicting(len(ids), columns)
+        task = PredictTask(len(ids), columns)
         firsts = [max(len(prompt) - integer("last", last), 0) for prompt in ids]
         self._run_rows(ids, firsts, task, vocab if columns is None else len(columns))
         return [np.concatenate(chunks) for chunks in task.chunks]
@@ -223,7 +223,7 @@ class LLM:
         wanted = [integer("a layer", layer, -count) for layer in each]
         if not wanted or max(wanted) >= count:
             raise SettingError(f"layers must name some of the layers 0 to {count - 1}")
-        task = Capturing(len(ids), [layer % count for layer in wanted])
+        task = CaptureTask(len(ids), [layer % count for layer in wanted])
         self._run_rows(ids, starts, task, len(wanted) * config.hidden_size)
         none = np.zeros((len(wanted), 0, config.hidden_size), np.float32)
         return [np.concatenate([none, *chunks], axis=1) for chunks in task.chunks]
@@ -267,9 +267,9 @@ class LLM:
         max_rows = max(memory.STEP_OUTPUT_BYTES // (4 * width), 1)
         self._engine.run((s for s in sequences if s.next_row < s.length), task, max_rows=max_rows)
 
-    def _generating(self, *, echo: bool) -> Generating:
+    def _generate_task(self, *, echo: bool) -> GenerateTask:
         sizes = self._model.config.vocab_size, self.max_model_len
-        return Generating(self._model.generation, *sizes, ngrams=self._ngrams, echo=echo)
+        return GenerateTask(self._model.generation, *sizes, ngrams=self._ngrams, echo=echo)
 
     def _need_tokenizer(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:

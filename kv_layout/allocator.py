@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 
 from kv_layout.batch import NO_PAGE
 from kv_layout.geometry import Geometry, Group, LayoutError
-from kv_layout.page_pool import Ledger
+from kv_layout.page_pool import PagePool
 
 
 class OutOfPagesError(LayoutError):
@@ -64,12 +64,12 @@ class Allocator:
         self._widths = {g.name: geometry.pages_held(g, max_len, max_step) for g in geometry.groups}
         self._states = [g.name for g in geometry.groups if not isinstance(g, Group)]
         self._windows = {g.name: g.window for g in geometry.groups if g.window is not None}
-        self._ledgers = {name: Ledger(pages[name]) for name in self._widths}
+        self._page_pools = {name: PagePool(pages[name]) for name in self._widths}
         self._held: dict[Hashable, dict[str, Holding]] = {}
 
     def free_pages(self, group: str) -> int:
         """How many pages no sequence holds."""
-        return self._ledgers[group].available
+        return self._page_pools[group].available
 
     def held_pages(self, sequence: Hashable, group: str) -> int:
         holding = self._held[sequence][group] if sequence in self._held else None
@@ -117,7 +117,7 @@ class Allocator:
     def free(self, sequence: Hashable) -> None:
         for name, holding in self._held.pop(sequence, {}).items():
             # Last page first: a cached page is no use once one before it has been evicted.
-            self._ledgers[name].release(holding.drop(holding.stop)[::-1])
+            self._page_pools[name].release(holding.drop(holding.stop)[::-1])
 
     def tables(
         self, sequences: Sequence[Hashable], size: int
@@ -140,7 +140,7 @@ class Allocator:
         return max(length - window + 1, 0) // self.geometry.page_size
 
     def _take(self, group: str, count: int) -> list[int]:
-        return self._ledgers[group].take(count)
+        return self._page_pools[group].take(count)
 
     def _leave_behind(self, sequence: Hashable, group: str, before: int) -> None:
-        self._ledgers[group].release(self._held[sequence][group].drop(before))
+        self._page_pools[group].release(self._held[sequence][group].drop(before))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 type Key = bytes
 
 
-class Ledger:
+class PagePool:
     def __init__(self, pages: int) -> None:
         self._free = list(reversed(range(pages)))
         self._pages: dict[Key, int] = {}

@@ -72,7 +72,7 @@ class PrefixAllocator(Allocator):
         """How many of the pages that it matched cost nothing, since others hold them anyway."""
         trail = self._trails[sequence]
         keys = trail.keys[: trail.hit] if group in self._globals else []
-        return sum(map(self._ledgers[group].is_held, keys))
+        return sum(map(self._page_pools[group].is_held, keys))
 
     def resume(self, sequence: Hashable) -> None:
         """Gives a sequence what it has just matched. The pools must have room for that."""
@@ -83,16 +83,16 @@ class PrefixAllocator(Allocator):
         # Taking pages may push blocks out of the host tier, so everything is secured first.
         found = {name: self._secure(name, self._needed_keys(name, trail)) for name in held}
         for name, places in found.items():
-            ledger, holding = self._ledgers[name], held[name]
+            page_pool, holding = self._page_pools[name], held[name]
             absent = {key: place for key, place in places.items() if isinstance(place, tuple)}
             fresh = self._take(name, len(absent))
             if self.host:
                 self._transfers += self.host.restores(absent.values(), fresh)
             for key, page in zip(absent, fresh, strict=True):
-                ledger.publish(page, key)
-            pages = [ledger.find(key) or 0 for key in places]
+                page_pool.publish(page, key)
+            pages = [page_pool.find(key) or 0 for key in places]
             if name in self._states:
-                ledger.release(pages)  # a state changes as it goes on, so it goes on in a copy
+                page_pool.release(pages)  # a state changes as it goes on, so it goes on in a copy
                 holding.append(self._take(name, 1))
                 self._transfers.append(Move(name, pages[0], int(holding.row[0])))
             else:
@@ -107,10 +107,10 @@ class PrefixAllocator(Allocator):
         ends = (page * size for page in (*marks, min(stop // size, marks[-1])))
         return min((end for end in ends if start < end <= stop), default=stop)
 
-    def publish(self, sequence: Hashable, tokens: Tokens, fed: int) -> None:
-        """Offers others the whole pages of `tokens`, as far as the `fed` tokens that it has had."""
+    def publish(self, sequence: Hashable, tokens: Tokens, num_computed: int) -> None:
+        """Puts the whole pages of a sequence's first `num_computed` tokens in the cache."""
         trail, size = self._trails[sequence], self.geometry.page_size
-        if (whole := min(len(tokens), fed) // size) <= trail.published:
+        if (whole := min(len(tokens), num_computed) // size) <= trail.published:
             return
         keys = self._keys(trail, tokens)
         for name, holding in self._held[sequence].items():
@@ -118,8 +118,8 @@ class PrefixAllocator(Allocator):
                 first = max(trail.published, holding.first)
                 pages = holding.row[holding.columns(first, whole)].tolist()
                 for page, key in zip(pages, keys[first:whole], strict=True):
-                    self._ledgers[name].publish(page, key)
-            elif fed == whole * size and whole <= trail.marks[-1]:
+                    self._page_pools[name].publish(page, key)
+            elif num_computed == whole * size and whole <= trail.marks[-1]:
                 self._snapshot(name, int(holding.row[0]), keys[whole - 1], whole in trail.marks)
         trail.published = whole
 
@@ -134,7 +134,7 @@ class PrefixAllocator(Allocator):
             holding.first = holding.stop = 0 if name in self._states else trail.hit - len(keys)
             holding.append(pages)
             for page, key in zip(pages, keys, strict=True):
-                self._ledgers[name].publish(page, key)
+                self._page_pools[name].publish(page, key)
 
     def drain(self) -> list[Transfer]:
         """The transfers that have collected."""
@@ -169,7 +169,7 @@ class PrefixAllocator(Allocator):
 
     def _has(self, group: str, key: Key) -> bool:
         on_host = self.host is not None and self.host.has(group, key)
-        return on_host or self._ledgers[group].find(key) is not None
+        return on_host or self._page_pools[group].find(key) is not None
 
     def _last_gap(self, keys: list[Key], hit: int) -> int | None:
         """A page that is missing for this hit, and so for any that ends beyond that page."""
@@ -181,34 +181,34 @@ class PrefixAllocator(Allocator):
 
     def _secure(self, group: str, keys: list[Key]) -> dict[Key, int | tuple]:
         """Each key's page, now held, or else its place on the host."""
-        ledger, places = self._ledgers[group], dict[Key, int | tuple]()
+        page_pool, places = self._page_pools[group], dict[Key, int | tuple]()
         for key in keys:
-            if (page := ledger.find(key)) is not None:
-                ledger.share(page)
+            if (page := page_pool.find(key)) is not None:
+                page_pool.share(page)
                 places[key] = page
             elif self.host:
                 places[key] = self.host.use(group, key)
         return places
 
     def _snapshot(self, group: str, slot: int, key: Key, valued: bool) -> None:
-        ledger = self._ledgers[group]
-        if ledger.available and ledger.find(key) is None:
+        page_pool = self._page_pools[group]
+        if page_pool.available and page_pool.find(key) is None:
             [copy] = self._take(group, 1)
             self._transfers.append(Move(group, slot, copy))
-            ledger.publish(copy, key)
-            ledger.release([copy], valued)
+            page_pool.publish(copy, key)
+            page_pool.release([copy], valued)
 
     def _take(self, group: str, count: int) -> list[int]:
-        ledger = self._ledgers[group]
+        page_pool = self._page_pools[group]
         # Decoding sheds sliding pages all the time. Those would soon push all else off the host.
-        if self.host and (evictions := ledger.valued_evictions(count)):
-            self._transfers += self.host.save(group, ledger.valued(), evictions)
-        return ledger.take(count)
+        if self.host and (evictions := page_pool.valued_evictions(count)):
+            self._transfers += self.host.save(group, page_pool.valued(), evictions)
+        return page_pool.take(count)
 
     def _leave_behind(self, sequence: Hashable, group: str, before: int) -> None:
-        holding, ledger = self._held[sequence][group], self._ledgers[group]
+        holding, page_pool = self._held[sequence][group], self._page_pools[group]
         for mark in self._trails[sequence].marks:
             window = self._needed(group, mark)
-            ledger.release(holding.drop(min(window.start, before)), valued=False)
-            ledger.release(holding.drop(min(window.stop, before)))
-        ledger.release(holding.drop(before), valued=False)
+            page_pool.release(holding.drop(min(window.start, before)), valued=False)
+            page_pool.release(holding.drop(min(window.stop, before)))
+        page_pool.release(holding.drop(before), valued=False)

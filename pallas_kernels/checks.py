@@ -22,10 +22,10 @@ def check_operand(
         )
     if pool.scales is None and x.dtype != pool.data.dtype:
         raise LayoutError(f"{name} is {x.dtype}, but the pool holds {pool.data.dtype}")
-    check_site(pool, layer, batch)
+    check_layer(pool, layer, batch)
 
 
-def check_site(pool: Pool, layer: int | Int[Array, ""], batch: Batch) -> None:
+def check_layer(pool: Pool, layer: int | Int[Array, ""], batch: Batch) -> None:
     group = pool.group
     if isinstance(layer, int | np.integer) and not 0 <= layer < group.layers:
         raise LayoutError(f"layer {layer} is outside the pool's 0 to {group.layers - 1}")

@@ -20,36 +20,36 @@ type Call = tuple[int, int, int]  # so many prompts of this length, and new toke
 
 
 @dataclass(frozen=True)
-class Contender:
+class Candidate:
     name: str
     generate: Callable[[Prompts, int], Any]  # greedily, so many tokens, back on the host
     fast_prefill: bool
     decodes: bool = True  # False where decode would be the same as another contender's
-    rehearse: Callable[[list[Call]], None] = lambda calls: None  # compiles for them all at once
+    precompile: Callable[[list[Call]], None] = lambda calls: None  # compiles for them all at once
 
 
-def ours(llm: LLM, layout: str, fast_prefill: bool, decodes: bool = True) -> Contender:
+def ours(llm: LLM, layout: str, fast_prefill: bool, decodes: bool = True) -> Candidate:
     def greedy(tokens: int) -> SamplingParams:
         return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
 
     def generate(prompts: Prompts, tokens: int) -> Any:
         return llm.generate(prompts, greedy(tokens))
 
-    def rehearse(calls: list[Call]) -> None:
-        task = llm._generating(echo=False)
+    def precompile(calls: list[Call]) -> None:
+        task = llm._generate_task(echo=False)
 
         def sequences(batch: int, length: int, tokens: int) -> list[Sequence]:
             prompt, params = np.zeros(length, np.int32), greedy(tokens)
             request = Request(prompt, params, lambda token: False)
             return [task.sequence(request, prompt, params) for _ in range(batch)]
 
-        llm._engine.rehearse(starmap(sequences, calls), task)
+        llm._engine.precompile(starmap(sequences, calls), task)
 
     name = layout if fast_prefill else f"{layout}, fast prefill off"
-    return Contender(name, generate, fast_prefill, decodes, rehearse)
+    return Candidate(name, generate, fast_prefill, decodes, precompile)
 
 
-def transformers(model: Any) -> Contender:
+def transformers(model: Any) -> Candidate:
     """Uncompiled, in a bare loop, with logits for the last token alone."""
     torch, _ = import_peer()
 
@@ -61,10 +61,10 @@ def transformers(model: Any) -> Contender:
                 ids, cache = out.logits.argmax(-1), out.past_key_values
         return ids.tolist()
 
-    return Contender("transformers", generate, fast_prefill=False)
+    return Candidate("transformers", generate, fast_prefill=False)
 
 
-def compiled_transformers(model: Any, max_len: int) -> Contender:
+def compiled_transformers(model: Any, max_len: int) -> Candidate:
     """Its own `generate`, which compiles decode into CUDA graphs when the cache is static."""
     torch, peer = import_peer()
     # Or torch would compile for a sliding cache's first length, and then again for any length.
@@ -92,4 +92,4 @@ def compiled_transformers(model: Any, max_len: int) -> Contender:
             raise RuntimeError("transformers ran without compiling")
         return out[:, ids.shape[1] + tokens - 1].tolist()
 
-    return Contender("transformers, compiled", generate, fast_prefill=False)
+    return Candidate("transformers, compiled", generate, fast_prefill=False)

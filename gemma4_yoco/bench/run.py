@@ -12,9 +12,9 @@ import jax
 import numpy as np
 
 from gemma4_yoco.bench import candidates
-from gemma4_yoco.bench.candidates import Contender
+from gemma4_yoco.bench.candidates import Candidate
 from gemma4_yoco.bench.ceilings import measure_ceilings
-from gemma4_yoco.bench.timing import take_turns
+from gemma4_yoco.bench.timing import interleaved_medians
 from gemma4_yoco.checkpoint.to_transformers import import_peer, transformers_model
 from gemma4_yoco.llm import LLM
 from gemma4_yoco.models import cost
@@ -46,14 +46,14 @@ def run(
     """Times `LLM(**settings)` and, with `compare`, the other layout and fast prefill switched."""
     if against_eager or against_compiled:
         import_peer()
-    report = _time_contenders(settings, load, compare, against_eager, against_compiled, say)
+    report = _time_candidates(settings, load, compare, against_eager, against_compiled, say)
     gc.collect()  # the engines may have filled the device
     # A CPU would take minutes over the ceilings.
     ceilings = None if jax.default_backend() == "cpu" else measure_ceilings()._asdict()
     return report | {"ceilings": ceilings}
 
 
-def _time_contenders(
+def _time_candidates(
     settings: dict[str, Any],
     load: Workload,
     compare: bool,
@@ -83,32 +83,32 @@ def _time_contenders(
             field.append(candidates.ours(llms[-1], its_layout, its_fast, its_layout != layout))
     rng = np.random.default_rng(0)
 
-    def seconds(contender: Contender, batch: int, length: int, tokens: int) -> float:
+    def seconds(candidate: Candidate, batch: int, length: int, tokens: int) -> float:
         prompts = rng.integers(model.config.vocab_size, size=(batch, length))
         start = time.perf_counter()
-        contender.generate(prompts, tokens)
+        candidate.generate(prompts, tokens)
         return time.perf_counter() - start
 
-    def first_token(length: int, contender: Contender) -> float:
-        return seconds(contender, 1, length, 1)
+    def first_token(length: int, candidate: Candidate) -> float:
+        return seconds(candidate, 1, length, 1)
 
-    def decode_step(batch: int, contender: Contender) -> float:
-        whole = seconds(contender, batch, load.context, 1 + load.decode_steps)
-        return (whole - seconds(contender, batch, load.context, 1)) / load.decode_steps
+    def decode_step(batch: int, candidate: Candidate) -> float:
+        whole = seconds(candidate, batch, load.context, 1 + load.decode_steps)
+        return (whole - seconds(candidate, batch, load.context, 1)) / load.decode_steps
 
-    def race(
-        measure: Callable[..., float], size: int, field: list[Contender]
-    ) -> dict[Contender, float]:
-        measures = {contender: partial(measure, size, contender) for contender in field}
-        return take_turns(measures, load.repeats, seconds=load.seconds, rest=True)
+    def compare_times(
+        measure: Callable[..., float], size: int, field: list[Candidate]
+    ) -> dict[Candidate, float]:
+        measures = {candidate: partial(measure, size, candidate) for candidate in field}
+        return interleaved_medians(measures, load.repeats, seconds=load.seconds, rest=True)
 
-    def warm_up(contender: Contender) -> None:
+    def warm_up(candidate: Candidate) -> None:
         calls = [(1, length, 1) for length in load.prompt_lens]
-        for batch in load.batch_sizes if contender.decodes else ():
+        for batch in load.batch_sizes if candidate.decodes else ():
             calls += [(batch, load.context, tokens) for tokens in (1, 1 + load.decode_steps)]
-        contender.rehearse(calls)
+        candidate.precompile(calls)
         for call in calls:
-            seconds(contender, *call)
+            seconds(candidate, *call)
 
     say("Compiling and warming up")
     start = time.perf_counter()
@@ -138,11 +138,11 @@ def _time_contenders(
 
     for length in load.prompt_lens:
         say(f"Timing the first token after {length}")
-        medians = race(first_token, length, field)
-        for contender, median in medians.items():
-            flops = cost.prefill_flops(model.config, length, contender.fast_prefill)
+        medians = compare_times(first_token, length, field)
+        for candidate, median in medians.items():
+            flops = cost.prefill_flops(model.config, length, candidate.fast_prefill)
             report["first_token"].append(
-                {"setting": contender.name, "tokens": length, "seconds": median, "flops": flops}
+                {"setting": candidate.name, "tokens": length, "seconds": median, "flops": flops}
             )
     if against_compiled:  # its prefill is not compiled, so only its decode is timed
         say("Compiling transformers, which takes minutes")
@@ -153,10 +153,10 @@ def _time_contenders(
     for batch in load.batch_sizes:
         say(f"Timing decode at batch {batch}")
         read = cost.decode_bytes(model.config, llm._engine.geometry, batch, context)
-        decoders = [contender for contender in field if contender.decodes]
-        medians = race(decode_step, batch, decoders)
-        for contender, median in medians.items():
+        decoders = [candidate for candidate in field if candidate.decodes]
+        medians = compare_times(decode_step, batch, decoders)
+        for candidate, median in medians.items():
             report["decode"].append(
-                {"setting": contender.name, "batch": batch, "seconds": median, "bytes": read}
+                {"setting": candidate.name, "batch": batch, "seconds": median, "bytes": read}
             )
     return report

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 _LONGEST_REST = 0.1  # seconds
 
 
-def take_turns[Name](
+def interleaved_medians[Name](
     measures: Mapping[Name, Callable[[], float]],
     laps: int,
     *,

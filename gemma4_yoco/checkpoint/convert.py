@@ -123,8 +123,8 @@ def _replace(target: Path, new: Path, aside: Path) -> None:
 
 def _write(checkpoint: Checkpoint, weights: Weights, folder: Path) -> None:
     arrays = {
-        name: _Lazy(stored.parts[0].shape, weights.dtype(name), partial(_blocks, weights, name))
-        for name, stored in weights.tensors.items()
+        name: _Lazy(spec.parts[0].shape, weights.dtype(name), partial(_blocks, weights, name))
+        for name, spec in weights.tensors.items()
     }
     streaming = _StreamingHandler(partial(checkpoint.track, "Converting"))
     registry = ocp.type_handlers.create_type_handler_registry((_Lazy, streaming))

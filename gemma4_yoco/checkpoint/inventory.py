@@ -13,7 +13,7 @@ from gemma4_yoco.checkpoint.safetensors_files import Tensor
 from gemma4_yoco.checkpoint.stream import blocks
 from gemma4_yoco.errors import CheckpointError
 from gemma4_yoco.models.config import ModelConfig
-from gemma4_yoco.models.weight_spec import Part, Stored
+from gemma4_yoco.models.weight_spec import Part, WeightSpec
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 _FLOATS = ("BF16", "F16", "F32")
@@ -28,7 +28,7 @@ _KV_WEIGHT = re.compile(r"layers\.(\d+)\.self_attn\.(k_proj|v_proj|k_norm)\.weig
 
 
 def match_tensors(
-    source: str, config: ModelConfig, leaves: Iterable[Stored], tensors: Iterable[Tensor]
+    source: str, config: ModelConfig, leaves: Iterable[WeightSpec], tensors: Iterable[Tensor]
 ) -> dict[str, Tensor]:
     """The tensor behind each part of `leaves`, by the part's name.
 
@@ -60,7 +60,7 @@ def match_tensors(
 
 def check_tied(head: Tensor, read_part: Callable[[Part], np.ndarray]) -> None:
     """A fine-tune may train its head apart, and still have its base model's config."""
-    for _, block in blocks(Stored.tensor(HEAD, *head.shape, std=0.0)):
+    for _, block in blocks(WeightSpec.tensor(HEAD, *head.shape, std=0.0)):
         (part,) = block.parts
         if not np.array_equal(read_part(part), read_part(replace(part, name=EMBEDDING))):
             raise CheckpointError(

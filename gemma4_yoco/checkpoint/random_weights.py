@@ -13,23 +13,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Shaped, UInt32
 
-from gemma4_yoco.models.weight_spec import Part, Stored
+from gemma4_yoco.models.weight_spec import Part, WeightSpec
 
 _STEP = np.uint32(0x9E3779B9)  # 2^32 / golden ratio: successive counters land far apart
 _HALF_RANGE = 2**15
 
 
-def random_array(stored: Stored, dtype: np.dtype) -> Shaped[Array, "..."]:
+def random_array(spec: WeightSpec, dtype: np.dtype) -> Shaped[Array, "..."]:
     """From parts that are uniform, with their own mean and deviation, and exact in bfloat16."""
-    rows = [part.shape[0] for part in stored.parts]
-    counters = np.concatenate([_row_counters(part) for part in stored.parts])
-    mean = np.repeat([part.mean for part in stored.parts], rows).astype(np.float32)
-    step = np.repeat([part.std * math.sqrt(3) / _HALF_RANGE for part in stored.parts], rows)
+    rows = [part.shape[0] for part in spec.parts]
+    counters = np.concatenate([_row_counters(part) for part in spec.parts])
+    mean = np.repeat([part.mean for part in spec.parts], rows).astype(np.float32)
+    step = np.repeat([part.std * math.sqrt(3) / _HALF_RANGE for part in spec.parts], rows)
     # An 8-bit step times a 16-bit level is exact in float32, so it doesn't matter to the result
     # whether a compiler fuses the multiply with the add.
     step = step.astype(jnp.bfloat16).astype(np.float32)
-    shape = (sum(rows), *stored.parts[0].shape[1:])
-    return stored.finish(_fill(counters, mean, step, shape, stored.struct(dtype).dtype))
+    shape = (sum(rows), *spec.parts[0].shape[1:])
+    return spec.finish(_fill(counters, mean, step, shape, spec.struct(dtype).dtype))
 
 
 def _row_counters(part: Part) -> UInt32[np.ndarray, " rows"]:

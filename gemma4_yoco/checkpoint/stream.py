@@ -11,41 +11,41 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Shaped
 
-from gemma4_yoco.models.weight_spec import Part, Stored
+from gemma4_yoco.models.weight_spec import Part, WeightSpec
 from pallas_kernels.quantized import FP8, quantize
 
 # Gives an array on the default device, for a model that runs in this dtype.
-type Read = Callable[[Stored, np.dtype], Shaped[Array, "..."]]
+type Read = Callable[[WeightSpec, np.dtype], Shaped[Array, "..."]]
 
 # Room for any matrix of E4B's layers: only the embedding tables take several blocks.
 _BLOCK_ELEMENTS = 2**26
 
 
-def blocks(stored: Stored) -> Iterator[tuple[int, Stored]]:
+def blocks(spec: WeightSpec) -> Iterator[tuple[int, WeightSpec]]:
     """Runs of rows that are small enough to hold, each after its first row's index."""
     # Counted in the file's rows: reading some of their columns maps the pages of the others too.
-    row_elements = max(math.prod(part.tensor_shape[1:]) for part in stored.parts)
+    row_elements = max(math.prod(part.tensor_shape[1:]) for part in spec.parts)
     rows = max(1, _BLOCK_ELEMENTS // row_elements)
-    for start in range(0, stored.shape[0], rows):
-        yield start, stored.slice(start, start + rows)
+    for start in range(0, spec.shape[0], rows):
+        yield start, spec.slice(start, start + rows)
 
 
 def read_array(
-    read_part: Callable[[Part], np.ndarray], stored: Stored, dtype: np.dtype
+    read_part: Callable[[Part], np.ndarray], spec: WeightSpec, dtype: np.dtype
 ) -> Shaped[Array, "..."]:
-    dtype = stored.struct(dtype).dtype
+    dtype = spec.struct(dtype).dtype
 
-    def read_block(block: Stored) -> Array:
+    def read_block(block: WeightSpec) -> Array:
         pieces = [read_part(part).astype(dtype, copy=False) for part in block.parts]
         return jax.device_put(block.finish(np.concatenate(pieces) if pieces[1:] else pieces[0]))
 
-    return _by_blocks(read_block, stored)
+    return _by_blocks(read_block, spec)
 
 
-def read_quantized(read: Read, values: Stored) -> FP8:
+def read_quantized(read: Read, values: WeightSpec) -> FP8:
     """The FP8 form of weights that the checkpoint has unquantised. A block at most is ever wide."""
 
-    def read_block(block: Stored) -> FP8:
+    def read_block(block: WeightSpec) -> FP8:
         # A scale is of a whole row, even where this device keeps only some of its columns.
         rows, columns = replace(block, dtype="float32").with_all_inputs()
         return _quantize(read(rows, jnp.dtype("float32")), columns.start, columns.stop)
@@ -53,12 +53,12 @@ def read_quantized(read: Read, values: Stored) -> FP8:
     return _by_blocks(read_block, values)
 
 
-def _by_blocks[T](read_block: Callable[[Stored], T], stored: Stored) -> T:
+def _by_blocks[T](read_block: Callable[[WeightSpec], T], spec: WeightSpec) -> T:
     """Each block is awaited. Queued ones would keep their buffers alive."""
-    (_, first), *others = blocks(stored)
+    (_, first), *others = blocks(spec)
     whole = jax.block_until_ready(read_block(first))
     if others:
-        rest = stored.shape[0] - first.shape[0]
+        rest = spec.shape[0] - first.shape[0]
         whole = jax.tree.map(lambda x: jnp.pad(x, [(0, rest)] + [(0, 0)] * (x.ndim - 1)), whole)
     for start, block in others:
         whole = jax.block_until_ready(_write_rows(whole, read_block(block), start))

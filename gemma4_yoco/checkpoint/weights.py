@@ -12,7 +12,7 @@ import numpy as np
 from gemma4_yoco.checkpoint.stream import Read, read_quantized
 from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.models.registry import abstract_model
-from gemma4_yoco.models.weight_spec import SCALES_SUFFIX, Stored
+from gemma4_yoco.models.weight_spec import SCALES_SUFFIX, WeightSpec
 from pallas_kernels.quantized import FP8
 
 
@@ -24,13 +24,13 @@ class Weights:
     quantizes: bool  # the config wants FP8, and the source is unquantised
 
     def fill(self, weight: Any, dtype: np.dtype) -> Any:
-        """One weight of an abstract model (a `Stored`, or a packed pair), on the default device."""
+        """Reads a `WeightSpec`, or a packed pair of them, onto the default device."""
         if isinstance(weight, FP8) and self.quantizes:
             return read_quantized(self.read, *jax.tree.leaves(weight.values))
         return jax.tree.map(lambda leaf: self.read(leaf, dtype), weight)
 
     @cached_property
-    def tensors(self) -> dict[str, Stored]:
+    def tensors(self) -> dict[str, WeightSpec]:
         """Every tensor that the model is made of, whole."""
         leaves = jax.tree.leaves(abstract_model(self.config))
         return {name: tensor for leaf in leaves for name, tensor in leaf.tensors().items()}

@@ -41,7 +41,7 @@ def serve(
         max_body_bytes=max_body_bytes,
         drain_seconds=drain_seconds,
     )
-    from gemma4_yoco.engine.async_engine import Service
+    from gemma4_yoco.engine.async_engine import AsyncEngine
 
     try:
         from gemma4_yoco.server import run
@@ -49,4 +49,4 @@ def serve(
         raise SettingError(f"serving needs the package {error.name}") from None
 
     with run.bind(host, port) as bound:
-        run.serve(Service(engine.load()), bound, settings, note)
+        run.serve(AsyncEngine(engine.load()), bound, settings, note)

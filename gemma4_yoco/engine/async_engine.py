@@ -14,7 +14,7 @@ from gemma4_yoco.sampling.validation import params_for
 if TYPE_CHECKING:
     from gemma4_yoco.llm import LLM
 
-__all__ = ["Constraint", "Request", "Service", "Stats", "Token"]
+__all__ = ["Constraint", "Request", "AsyncEngine", "Stats", "Token"]
 
 logger = logging.getLogger("gemma4_yoco")
 
@@ -27,7 +27,7 @@ class Stats(Counters):
     free_pages: dict[str, int]  # held by no sequence; the prefix cache gives them up on demand
 
 
-class Service:
+class AsyncEngine:
     """All of its methods may be called from any thread."""
 
     def __init__(self, llm: "LLM") -> None:
@@ -35,7 +35,7 @@ class Service:
         self.defaults, self.vocab_size = llm._model.generation, llm._model.config.vocab_size
         self.max_model_len = llm.max_model_len
         self.failure: BaseException | None = None  # what stopped the engine
-        self._llm, self._engine, self._task = llm, llm._engine, llm._generating(echo=True)
+        self._llm, self._engine, self._task = llm, llm._engine, llm._generate_task(echo=True)
         self._sequences: dict[Request, Sequence] = {}  # of those that have not ended
         self._arrivals: deque[Sequence] = deque()
         self._departures: deque[Sequence] = deque()

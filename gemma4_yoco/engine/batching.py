@@ -26,7 +26,7 @@ class Kind(Enum):
     DRAFT = auto()  # decode, with drafts to verify
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     """All that decides which programs a step runs."""
 
     kind: Kind
@@ -55,12 +55,12 @@ class Output(NamedTuple):
 class Step:
     """The device fills in the decoding sequences' tokens, and their exact context lengths."""
 
-    shape: Shape
+    shape: StepShape
     batch: Batch
     slots: Int[np.ndarray, " decoding"]
     rows: Rows | None  # None if no output is wanted
     outputs: list[Output]
-    burst: int = 1  # how many times the device repeats it, if it has no prompts
+    num_steps: int = 1  # how many times the device repeats it, if it has no prompts
     admitted: list[Sequence] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)  # to be made before it
 
@@ -76,8 +76,12 @@ class Packer:
         outputs: list[Output] = []
         total = 0
         for sequence, count in (dict.fromkeys(decodes, 1) | prefills).items():
-            start = sequence.fed if sequence in decodes else max(sequence.fed, sequence.next_row)
-            if start < (stop := sequence.fed + count):
+            start = (
+                sequence.num_computed
+                if sequence in decodes
+                else max(sequence.num_computed, sequence.next_row)
+            )
+            if start < (stop := sequence.num_computed + count):
                 place = slice(total, total + stop - start)
                 outputs.append(Output(sequence, sequence.slot, len(outputs), start, stop, place))
                 total += stop - start
@@ -85,24 +89,28 @@ class Packer:
         single = total == len(outputs)
         rows = total and (bucket(total) if single else self.padded_size(total))
         tokens = self.padded_size(len(decodes) + sum(prefills.values())) if prefills else rows
-        return self._step(Shape(kind, tokens, rows, single), decodes, prefills, outputs)
+        return self._step(StepShape(kind, tokens, rows, single), decodes, prefills, outputs)
 
-    def blank(self, shape: Shape) -> Step:
+    def blank(self, shape: StepShape) -> Step:
         """A step that is all padding."""
         return self._step(shape, {}, {}, [])
 
-    def shapes(self) -> Iterator[Shape]:
+    def shapes(self) -> Iterator[StepShape]:
         """Every shape but those of the kind PREFILL, for which MIXED can stand in."""
         limits = self._limits
         counts = sorted({bucket(n + 1) for n in range(limits.max_num_seqs)})
         sizes = sorted({self.padded_size(n + 1) for n in range(limits.max_batch_tokens)})
         for size in reversed(sizes):  # the slowest to compile go first
-            yield from (Shape(Kind.MIXED, size, n, True) for n in (0, *counts) if n <= bucket(size))
-            yield from (Shape(Kind.MIXED, size, n, False) for n in sizes if n <= size)
-        yield from (Shape(Kind.DECODE, n, n, True) for n in counts)
-        yield from (Shape(Kind.DRAFT, n, n, True) for n in counts if limits.drafts_for(n))
+            yield from (
+                StepShape(Kind.MIXED, size, n, True) for n in (0, *counts) if n <= bucket(size)
+            )
+            yield from (StepShape(Kind.MIXED, size, n, False) for n in sizes if n <= size)
+        yield from (StepShape(Kind.DECODE, n, n, True) for n in counts)
+        yield from (StepShape(Kind.DRAFT, n, n, True) for n in counts if limits.drafts_for(n))
 
-    def _step(self, shape: Shape, decodes: Chunks, prefills: Chunks, outputs: list[Output]) -> Step:
+    def _step(
+        self, shape: StepShape, decodes: Chunks, prefills: Chunks, outputs: list[Output]
+    ) -> Step:
         size, most = shape.tokens, self._limits.max_num_seqs
         prefilling = min(PREFILL_SEQS, most, size)
         decoding, prefilling = {
@@ -114,8 +122,8 @@ class Packer:
         members = [*decodes, *[None] * len(gap), *prefills]
         counts = [0, *[1] * len(decodes), *gap, *prefills.values()]
         contexts = [s.reach(n) for s, n in decodes.items()]
-        contexts += [*gap, *(s.fed + n for s, n in prefills.items())]
-        prompts = (s.tokens[s.fed : s.fed + n] for s, n in prefills.items())
+        contexts += [*gap, *(s.num_computed + n for s, n in prefills.items())]
+        prompts = (s.tokens[s.num_computed : s.num_computed + n] for s, n in prefills.items())
         arrays: Any = (
             padded(np.concatenate([np.zeros(len(decodes), np.int32), *prompts]), size),
             np.cumsum(padded(counts, seqs + 1), dtype=np.int32),

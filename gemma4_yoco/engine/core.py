@@ -16,9 +16,9 @@ from typing import Any, Protocol
 import jax
 from rich.console import Console
 
-from gemma4_yoco.engine.batching import Kind, Output, Shape, Step
+from gemma4_yoco.engine.batching import Kind, Output, Step, StepShape
 from gemma4_yoco.engine.memory import Limits
-from gemma4_yoco.engine.model_runner import Runner
+from gemma4_yoco.engine.model_runner import ModelRunner
 from gemma4_yoco.engine.scheduler import Scheduler
 from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.errors import InputError
@@ -36,7 +36,7 @@ class Task(Protocol):
     def kind(self) -> Hashable:
         """Tasks of one kind use the same programs."""
 
-    def launch(self, runner: Runner, step: Step) -> Rest | None:
+    def launch(self, runner: ModelRunner, step: Step) -> Rest | None:
         """Starts a step. The result starts the rest of it, and returns a pytree of arrays.
 
         After a burst, each has a first axis of steps.
@@ -47,13 +47,15 @@ class Task(Protocol):
 
 
 class Engine:
-    def __init__(self, runner: Runner, geometry: Geometry, limits: Limits, progress: bool) -> None:
+    def __init__(
+        self, runner: ModelRunner, geometry: Geometry, limits: Limits, progress: bool
+    ) -> None:
         self.runner, self.geometry, self.limits = runner, geometry, limits
         self.scheduler = Scheduler(geometry, limits)
         self._status: Callable[[str], AbstractContextManager[Any]] = (
             Console(stderr=True).status if progress else nullcontext
         )
-        self._rehearsed: set[tuple[Hashable, Shape]] = set()
+        self._precompiled: set[tuple[Hashable, StepShape]] = set()
         self._lock, self._busy = threading.RLock(), False
 
     def run(
@@ -69,19 +71,19 @@ class Engine:
         A step gives at most `max_rows` rows of prompts. `meanwhile` is called once, when the device
         has its first step to run and before any result is received.
         """
-        with self.turn():
+        with self.exclusive():
             self.scheduler.waiting.extend(sequences)
             self.scheduler.max_rows = max_rows
-            flying: tuple[Step, Any] | None = None
+            in_flight: tuple[Step, Any] | None = None
             while True:
                 poll()
                 step = self.scheduler.next_step()
-                if not (step or flying):
+                if not (step or in_flight):
                     return
                 rest = self._launch(step, task) if step else None
-                if flying:
-                    self._receive(*flying, task)
-                flying = (step, rest and jax.copy_to_host_async(rest())) if step else None
+                if in_flight:
+                    self._receive(*in_flight, task)
+                in_flight = (step, rest and jax.copy_to_host_async(rest())) if step else None
                 # Its logits are freed now, so that the next step's temporaries get the same address
                 # as this one's. At another, XLA would update every node of the step's CUDA graph.
                 del rest
@@ -94,10 +96,10 @@ class Engine:
         sequence.ended = True
         self.scheduler.finish(sequence)
 
-    def rehearse(self, calls: Iterable[Iterable[Sequence]], task: Task) -> None:
+    def precompile(self, calls: Iterable[Iterable[Sequence]], task: Task) -> None:
         """Compiles side by side what a `run` of each would, and runs none."""
-        shapes: list[Shape] = []
-        with self.turn():
+        shapes: list[StepShape] = []
+        with self.exclusive():
             for sequences in calls:
                 self.scheduler.waiting.extend(sequences)
                 shapes += islice(self.scheduler.preview(), _PREVIEW_STEPS)
@@ -106,14 +108,14 @@ class Engine:
 
     def warm_up(self, task: Task) -> None:
         """Compiles all that this kind of task can ever need."""
-        with self.turn():
+        with self.exclusive():
             self.scheduler.always_mixed = True
             self._compile(self.scheduler.packer.shapes(), task)
             if prefixes := self.scheduler.prefixes:
                 self.runner.transfer(prefixes.idle_transfers())
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
         """A call has the engine to itself. Another thread waits; its own callback never could.
 
         An exception can fall anywhere in the books, so it empties them, the prefix cache too.
@@ -135,7 +137,7 @@ class Engine:
                 self._busy = False
 
     def _launch(self, step: Step, task: Task) -> Rest | None:
-        if (task.kind, step.shape) not in self._rehearsed:
+        if (task.kind, step.shape) not in self._precompiled:
             self._compile(
                 chain([step.shape], islice(self.scheduler.preview(), _PREVIEW_STEPS)), task
             )
@@ -144,8 +146,8 @@ class Engine:
 
     def _receive(self, step: Step, values: Any, task: Task) -> None:
         by_step = [values := jax.device_get(values)]
-        if step.burst > 1:
-            by_step = [jax.tree.map(itemgetter(i), values) for i in range(step.burst)]
+        if step.num_steps > 1:
+            by_step = [jax.tree.map(itemgetter(i), values) for i in range(step.num_steps)]
         for output in step.outputs:
             output.sequence.in_flight -= 1
         for values, output in product(by_step, step.outputs):
@@ -153,19 +155,19 @@ class Engine:
                 continue
             if step.shape.kind is Kind.DRAFT:
                 self.scheduler.confirm(sequence, int(values.chosen.accepted[output.number]))
-            known = sequence.known
+            num_tokens = sequence.num_tokens
             done = task.receive(output, values)
-            self.scheduler.counters.generated_tokens += sequence.known - known
+            self.scheduler.counters.generated_tokens += sequence.num_tokens - num_tokens
             if done:
                 self.end(sequence)
 
-    def _compile(self, shapes: Iterable[Shape], task: Task) -> None:
+    def _compile(self, shapes: Iterable[StepShape], task: Task) -> None:
         """Compiles side by side what steps of these shapes will need."""
-        new = [s for s in dict.fromkeys(shapes) if (task.kind, s) not in self._rehearsed]
+        new = [s for s in dict.fromkeys(shapes) if (task.kind, s) not in self._precompiled]
         with self._status("Compiling"), self.runner.programs.rehearsal():
             for shape in new:
                 if rest := task.launch(
                     self.runner.understudy(), self.scheduler.packer.blank(shape)
                 ):
                     rest()
-        self._rehearsed.update((task.kind, shape) for shape in new)
+        self._precompiled.update((task.kind, shape) for shape in new)

@@ -8,7 +8,7 @@ from jaxtyping import Int32, UInt8
 
 from gemma4_yoco.engine.batching import Output, Step
 from gemma4_yoco.engine.core import Engine
-from gemma4_yoco.engine.model_runner import Runner
+from gemma4_yoco.engine.model_runner import ModelRunner
 from gemma4_yoco.engine.prefix_file import Prefix
 from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.errors import PrefixFileError
@@ -38,7 +38,7 @@ def import_prefix(engine: Engine, prefix: Prefix) -> None:
                 "an assistant looks further back than the prefix's window goes; "
                 "save it again with the same draft"
             )
-    with engine.turn():
+    with engine.exclusive():
         prefixes, runner, owner = engine.scheduler.prefixes, engine.runner, object()
         assert prefixes is not None
         prefixes.adopt(owner, tokens)
@@ -57,7 +57,7 @@ class _Reading:
     def __init__(self, engine: Engine, prefix: Prefix) -> None:
         self._engine, self.prefix = engine, prefix
 
-    def launch(self, runner: Runner, step: Step) -> None:
+    def launch(self, runner: ModelRunner, step: Step) -> None:
         runner.hidden_states(step)
         for output in step.outputs:
             held = self._engine.scheduler.allocator.pages_of(output.sequence, output.stop)

@@ -11,14 +11,20 @@ from gemma4_yoco.errors import CacheTooSmallError, SettingError
 from gemma4_yoco.models import cost
 from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.runtime.buckets import bucket
-from gemma4_yoco.runtime.device import GIB, bytes_left, format_bytes, host_bytes, launches_are_dear
+from gemma4_yoco.runtime.device import (
+    GIB,
+    bytes_left,
+    format_bytes,
+    has_launch_overhead,
+    host_bytes,
+)
 from kv_layout import AnyGroup, Geometry, Group
 
 WORKSPACE_BYTES = 3 * GIB  # left free on the device for a step's temporaries
 STEP_OUTPUT_BYTES = GIB // 4  # of whole distributions or hidden states
 _DRAFT_ROWS = 160  # drawing from so many takes 1 GiB, and arithmetic starts to bound the step
-_BURST_BYTES = 32 * GIB  # about 10 ms of reading weights. A launch takes the host up to 6 ms
-_LONGEST_BURST = 8
+_MULTI_STEP_BYTES = 32 * GIB  # about 10 ms of reading weights. A launch takes the host up to 6 ms
+_MAX_DECODE_STEPS = 8
 _TOKENS_PER_SLOT = 2048  # the length of sequence that scarce memory is divided for
 
 
@@ -31,8 +37,8 @@ class Limits:
     prefix_cache: bool = False
     host_cache_bytes: int = 0
     draft_tokens: int = 0
-    burst: int = 1  # the most decode steps in one program
-    whole_decode: bool = True  # decode is one program. Bursts need it
+    decode_steps: int = 1  # the most decode steps in one program
+    fused_decode: bool = True  # decode is one program. Bursts need it
 
     @property
     def max_step(self) -> int:
@@ -48,12 +54,12 @@ def _max_step(batch_tokens: int, draft_tokens: int) -> int:
     return max(batch_tokens, 2 * draft_tokens + 1)
 
 
-def default_burst(config: ModelConfig, geometry: Geometry, devices: int) -> int:
+def default_decode_steps(config: ModelConfig, geometry: Geometry, devices: int) -> int:
     """Enough decode steps to keep a GPU busy for longer than the host takes to launch them."""
-    if not launches_are_dear():
+    if not has_launch_overhead():
         return 1
     step_bytes = cost.decode_bytes(config, geometry, batch=1, context=1)
-    return min(-(-_BURST_BYTES * devices // step_bytes), _LONGEST_BURST)
+    return min(-(-_MULTI_STEP_BYTES * devices // step_bytes), _MAX_DECODE_STEPS)
 
 
 def check_host_tier(geometry: Geometry, size: int, devices: int) -> None:
@@ -108,7 +114,7 @@ def fit(
     prefix_cache: bool = False,
     host_cache_bytes: int = 0,
     draft_tokens: int = 0,
-    burst: int = 1,
+    decode_steps: int = 1,
 ) -> Limits:
     """Divides at most `budget` bytes among the pools. No `max_model_len` means what fits."""
     step = _max_step(max_batch_tokens, draft_tokens)
@@ -150,8 +156,18 @@ def fit(
     dealt = pages(too_many - 1)
     seqs = min(max_num_seqs, *dealt.values())  # each holds a page at least
     tokens = min(max_batch_tokens, length * seqs)
-    burst = max(min(burst, tokens // _max_step(1, draft_tokens)), 1)  # it needs no more pages
-    whole = burst > 1 or launches_are_dear()
+    decode_steps = max(
+        min(decode_steps, tokens // _max_step(1, draft_tokens)), 1
+    )  # it needs no more pages
+    whole = decode_steps > 1 or has_launch_overhead()
     return Limits(
-        length, seqs, tokens, dealt, prefix_cache, host_cache_bytes, draft_tokens, burst, whole
+        length,
+        seqs,
+        tokens,
+        dealt,
+        prefix_cache,
+        host_cache_bytes,
+        draft_tokens,
+        decode_steps,
+        whole,
     )

@@ -17,7 +17,7 @@ from gemma4_yoco.models.model import Model
 from gemma4_yoco.runtime import sharding
 from gemma4_yoco.runtime.compilation import compiler_options
 from gemma4_yoco.runtime.dispatch import launcher
-from gemma4_yoco.runtime.executable_cache import Shelf, put, take
+from gemma4_yoco.runtime.executable_cache import ExecutableCache, put, take
 
 
 @cache
@@ -43,9 +43,9 @@ def _compile(lowered: Lowered, path: Path | None) -> Compiled:
 class Programs:
     """One engine's programs. Its weights never change shape, so they are no part of a key."""
 
-    def __init__(self, place: Mesh | Sharding, shelf: Shelf | None = None) -> None:
+    def __init__(self, place: Mesh | Sharding, disk: ExecutableCache | None = None) -> None:
         """`place` is where the weights are: a mesh, or one device."""
-        self._place, self._shelf = place, shelf
+        self._place, self._disk = place, disk
         self._mesh = place if isinstance(place, Mesh) else None
         self._launcher = cache(partial(launcher, place=place))
         self._compiled: dict[Hashable, tuple[Future[Any], Any]] = {}
@@ -83,11 +83,11 @@ class Programs:
             traced = _jitted(function, donate, self._mesh).trace(*abstract, **static)
             return partial(_compile, traced.lower(), path), traced.out_info
 
-        if self._shelf is None:
+        if self._disk is None:
             return lowered()
         types = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(abstract)]
         name = function.__module__, function.__name__
-        path = self._shelf.path_of(repr((name, structure, types, static)))
+        path = self._disk.path_of(repr((name, structure, types, static)))
         return take(path, abstract, otherwise=lambda: lowered()[0]()) or lowered()
 
     @contextmanager

@@ -10,11 +10,11 @@ from jaxtyping import Int
 
 from gemma4_yoco.engine.batching import Kind, Output, Step
 from gemma4_yoco.engine.core import Rest
-from gemma4_yoco.engine.model_runner import Greedy, Runner
+from gemma4_yoco.engine.model_runner import Greedy, ModelRunner
 from gemma4_yoco.engine.sequence import Sequence
-from gemma4_yoco.engine.step_fns import Choice
+from gemma4_yoco.engine.step_fns import Sampled
 from gemma4_yoco.models.decoder import Hidden
-from gemma4_yoco.sampling.logits_processors import Steering
+from gemma4_yoco.sampling.logits_processors import LogitsProcessors
 from gemma4_yoco.sampling.params import GenerationDefaults, SamplingParams
 from gemma4_yoco.sampling.validation import stop_ids
 
@@ -59,11 +59,11 @@ class _Ticket:
 
 
 class _Values(NamedTuple):
-    chosen: Choice  # by output
-    given: Choice | None = None  # by row: the prompts' own tokens
+    chosen: Sampled  # by output
+    given: Sampled | None = None  # by row: the prompts' own tokens
 
 
-class Generating:
+class GenerateTask:
     def __init__(
         self,
         defaults: GenerationDefaults,
@@ -88,28 +88,28 @@ class Generating:
         length = min(len(prompt) + params.max_tokens, self._max_len) - 1  # the last is never fed
         ticket = _Ticket(request, params, stop_ids(params, self._defaults))
         sequence = Sequence(prompt, first_row, length, ticket)
-        sequence.steered = params.penalised or request.constraint is not None
-        sequence.stepwise = sequence.steered or bool(params.logprobs)
+        sequence.has_processors = params.penalised or request.constraint is not None
+        sequence.single_step = sequence.has_processors or bool(params.logprobs)
         return sequence
 
-    def launch(self, runner: Runner, step: Step) -> Rest | None:
+    def launch(self, runner: ModelRunner, step: Step) -> Rest | None:
         if runner.rehearsing:
             runner.remember(0, np.zeros(0, np.int32))
         for sequence in step.admitted:
-            if sequence.steered or self._ngrams:
+            if sequence.has_processors or self._ngrams:
                 runner.remember(sequence.slot, sequence.tokens)
         params = [output.sequence.owner.params for output in step.outputs]
         if step.shape.kind is Kind.DRAFT:
             values = _Values(runner.speculate(step, params))
             return lambda: values
 
-        def choose(greedy: Greedy) -> Choice:
-            return runner.choose(greedy, params, self._steering(runner, step, len(greedy.slots)))
+        def choose(greedy: Greedy) -> Sampled:
+            return runner.choose(greedy, params, self._processors(runner, step, len(greedy.slots)))
 
         if step.shape.kind is Kind.DECODE:
-            greedy, choices = runner.decode(step, params)
-            if choices and step.burst > 1:
-                return lambda: _Values(choices)
+            greedy, by_step = runner.decode(step, params)
+            if by_step and step.num_steps > 1:
+                return lambda: _Values(by_step)
             return lambda: _Values(choose(greedy))
         if (rows := runner.likeliest(step)) is None:
             return None
@@ -128,8 +128,8 @@ class Generating:
             ticket.request.on_error(error)
             return True
 
-    def _steering(self, runner: Runner, step: Step, size: int) -> Steering | None:
-        outputs = [o for o in step.outputs if o.sequence.steered and not o.sequence.ended]
+    def _processors(self, runner: ModelRunner, step: Step, size: int) -> LogitsProcessors | None:
+        outputs = [o for o in step.outputs if o.sequence.has_processors and not o.sequence.ended]
         if not (outputs or runner.rehearsing):
             return None
         penalties: Any = np.tile(np.array([[0], [0], [1]], np.float32), size)
@@ -144,9 +144,9 @@ class Generating:
                     allowed[i] = ticket.request.constraint.mask().view(np.uint32)
                 except Exception as error:
                     ticket.error = error
-        return Steering(penalties[0], penalties[1], penalties[2], prompt_lens, allowed)
+        return LogitsProcessors(penalties[0], penalties[1], penalties[2], prompt_lens, allowed)
 
-    def _describe(self, runner: Runner, step: Step, hidden: Hidden) -> Choice | None:
+    def _describe(self, runner: ModelRunner, step: Step, hidden: Hidden) -> Sampled | None:
         outputs = [o for o in step.outputs if o.start < o.sequence.prompt_len - 1]
         if not (outputs or (runner.rehearsing and self._echo)):
             return None
@@ -172,7 +172,7 @@ class Generating:
             sequence.append(token.id)
             if token.id in ticket.stop_ids:
                 token = token._replace(finish_reason="stop")
-            elif sequence.known > sequence.length:
+            elif sequence.num_tokens > sequence.length:
                 token = token._replace(finish_reason="length")
             if request.constraint is not None:
                 request.constraint.accept(token.id)
@@ -181,9 +181,9 @@ class Generating:
         return False
 
 
-def _token(choice: Choice, place: Any, alternatives: int) -> Token:
+def _token(sampled: Sampled, place: Any, alternatives: int) -> Token:
     top = {}
-    if alternatives and choice.top:
-        logprobs, ids = (x[place][:alternatives].tolist() for x in choice.top)
+    if alternatives and sampled.top:
+        logprobs, ids = (x[place][:alternatives].tolist() for x in sampled.top)
         top = dict(zip(ids, logprobs, strict=True))
-    return Token(int(choice.tokens[place]), float(choice.logprobs[place]), top)
+    return Token(int(sampled.tokens[place]), float(sampled.logprobs[place]), top)

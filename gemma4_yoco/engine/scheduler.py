@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from gemma4_yoco.engine.batching import PREFILL_SEQS, Chunks, Kind, Packer, Shape, Step
+from gemma4_yoco.engine.batching import PREFILL_SEQS, Chunks, Kind, Packer, Step, StepShape
 from gemma4_yoco.engine.memory import Limits
 from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.runtime.buckets import bucket
@@ -62,7 +62,7 @@ class Scheduler:
             self._settle(sequence)
         admitted = self._admit()
         while True:
-            kind, decodes, prefills, burst = self._plan()
+            kind, decodes, prefills, num_steps = self._plan()
             try:
                 for sequence, count in (decodes | prefills).items():
                     self.allocator.extend(sequence, sequence.reach(count))
@@ -73,14 +73,17 @@ class Scheduler:
             return None
 
         step = self.packer.pack(kind, decodes, prefills)
-        step.burst, step.admitted = burst, [sequence for sequence in admitted if sequence.slot >= 0]
+        step.num_steps, step.admitted = (
+            num_steps,
+            [sequence for sequence in admitted if sequence.slot >= 0],
+        )
         if self.prefixes:
             step.transfers = self.prefixes.drain()
         for sequence, count in decodes.items():
-            sequence.fed += burst
-            sequence.drafts += count - burst
+            sequence.num_computed += num_steps
+            sequence.drafts += count - num_steps
         for sequence, count in prefills.items():
-            sequence.fed += count
+            sequence.num_computed += count
             self.counters.skipped_rows += count
         for sequence, _, _, start, stop, _ in step.outputs:
             sequence.in_flight += 1
@@ -91,7 +94,7 @@ class Scheduler:
 
     def confirm(self, sequence: Sequence, accepted: int) -> None:
         """Takes in how many of a step's drafts were right."""
-        sequence.fed += accepted
+        sequence.num_computed += accepted
         sequence.drafts -= self._limits.draft_tokens
         sequence.draft_steps += 1
         sequence.accepted += accepted
@@ -110,42 +113,47 @@ class Scheduler:
         self._refused = None
         self.allocator.free(sequence)
 
-    def preview(self) -> Iterator[Shape]:
+    def preview(self) -> Iterator[StepShape]:
         """A guess at the shapes to come: none stops early, and the prefix cache has nothing."""
         twin = Scheduler(self._geometry, replace(self._limits, prefix_cache=False))
         twin.always_mixed, twin.max_rows = self.always_mixed, self.max_rows
         for sequence in self.running:
-            if sequence.fed < sequence.length:
+            if sequence.num_computed < sequence.length:
                 twin._start(copy := sequence.remainder(), 0)
-                copy.prefill_to, copy.steered = sequence.unfed, sequence.steered
-                copy.stepwise = sequence.stepwise
+                copy.prefill_to, copy.has_processors = (
+                    sequence.num_uncomputed,
+                    sequence.has_processors,
+                )
+                copy.single_step = sequence.single_step
         twin.waiting.extend(sequence.remainder() for sequence in self.waiting)
         for step in iter(twin.next_step, None):
             yield step.shape
-            for output in step.outputs * step.burst if step.shape.kind is Kind.DRAFT else ():
+            for output in step.outputs * step.num_steps if step.shape.kind is Kind.DRAFT else ():
                 twin.confirm(output.sequence, 0)
 
     def _settle(self, sequence: Sequence) -> None:
         """The bookkeeping after a step, which waits until that step has been launched."""
-        if sequence.fed >= sequence.length:
+        if sequence.num_computed >= sequence.length:
             sequence.spent = True
             self.finish(sequence)
-        elif sequence.fed:
+        elif sequence.num_computed:
             self._publish(sequence)
-            self.allocator.trim(sequence, sequence.fed)
+            self.allocator.trim(sequence, sequence.num_computed)
 
     def _publish(self, sequence: Sequence) -> None:
         if self.prefixes:
-            fed = min(sequence.fed, sequence.length)  # drafts can end it a step sooner than planned
-            self.prefixes.publish(sequence, sequence.tokens, fed)
+            num_computed = min(
+                sequence.num_computed, sequence.length
+            )  # drafts can end it a step sooner than planned
+            self.prefixes.publish(sequence, sequence.tokens, num_computed)
 
     def _admit(self) -> list[Sequence]:
         admitted: list[Sequence] = []
         if not (self.waiting and self._slots) or self.waiting[0] is self._refused:
             return admitted
-        feeding = [sequence.unfed for sequence in self.running if sequence.unfed]
+        feeding = [sequence.num_uncomputed for sequence in self.running if sequence.num_uncomputed]
         budget = self._limits.max_batch_tokens - (len(self.running) - len(feeding))
-        claims = [self._claim(sequence, sequence.unfed) for sequence in self.running]
+        claims = [self._claim(sequence, sequence.num_uncomputed) for sequence in self.running]
         spare = {
             name: self.allocator.free_pages(name) - sum(claim[name] for claim in claims)
             for name in self._limits.pages
@@ -156,7 +164,7 @@ class Scheduler:
                 break
             if self.prefixes:
                 hit = self.prefixes.match(sequence, sequence.tokens[: sequence.next_row])
-            for name, pages in self._claim(sequence, sequence.known - hit).items():
+            for name, pages in self._claim(sequence, sequence.num_tokens - hit).items():
                 shared = self.prefixes.shared_pages(sequence, name) if self.prefixes else 0
                 spare[name] -= pages - shared
             if min(spare.values()) < 0 and self.running:
@@ -165,13 +173,13 @@ class Scheduler:
                 break
             self._start(self.waiting.popleft(), hit)
             admitted.append(sequence)
-            feeding.append(sequence.unfed)
+            feeding.append(sequence.num_uncomputed)
         return admitted
 
-    def _claim(self, sequence: Sequence, unfed: int) -> dict[str, int]:
+    def _claim(self, sequence: Sequence, num_uncomputed: int) -> dict[str, int]:
         """The pages that a sequence has yet to take for its prompt, and for a page of its own."""
-        length = min(sequence.known + self._geometry.page_size, sequence.length)
-        step = min(unfed, self._limits.max_batch_tokens) or 1
+        length = min(sequence.num_tokens + self._geometry.page_size, sequence.length)
+        step = min(num_uncomputed, self._limits.max_batch_tokens) or 1
         held = self.allocator.held_pages
         return {
             g.name: max(self._geometry.pages_held(g, length, step) - held(sequence, g.name), 0)
@@ -181,11 +189,15 @@ class Scheduler:
     def _start(self, sequence: Sequence, hit: int) -> None:
         if self.prefixes:
             self.prefixes.resume(sequence)
-        sequence.slot, sequence.fed, sequence.prefill_to = self._slots.pop(), hit, sequence.known
+        sequence.slot, sequence.num_computed, sequence.prefill_to = (
+            self._slots.pop(),
+            hit,
+            sequence.num_tokens,
+        )
         self.running.append(sequence)
         if sequence.cached is None:
             sequence.cached = hit
-            self.counters.prompt_tokens += sequence.known
+            self.counters.prompt_tokens += sequence.num_tokens
             self.counters.cached_tokens += hit
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -196,26 +208,32 @@ class Scheduler:
 
     def _plan(self) -> tuple[Kind, Chunks, Chunks, int]:
         """The kind of step, its decodes and prefills, and the length of its burst."""
-        decoding = [sequence for sequence in self.running if not sequence.unfed]
-        unfed = sum(sequence.unfed for sequence in self.running)
-        total = min(len(decoding) + unfed, self._limits.max_batch_tokens)
+        decoding = [sequence for sequence in self.running if not sequence.num_uncomputed]
+        num_uncomputed = sum(sequence.num_uncomputed for sequence in self.running)
+        total = min(len(decoding) + num_uncomputed, self._limits.max_batch_tokens)
         if self.packer.padded_size(total) - total > _MOST_PADDING:
             total = max(bucket(total) // 2, len(decoding) + 1)
         budget, rows, prefills = total - len(decoding), self.max_rows, {}
         for sequence in self.running:
-            unwanted = max(sequence.next_row - sequence.fed, 0)
-            if (count := min(sequence.unfed, budget, unwanted + rows)) > 0:
+            unwanted = max(sequence.next_row - sequence.num_computed, 0)
+            if (count := min(sequence.num_uncomputed, budget, unwanted + rows)) > 0:
                 if self.prefixes:
-                    end = self.prefixes.chunk_end(sequence, sequence.fed, sequence.fed + count)
-                    count = end - sequence.fed
+                    end = self.prefixes.chunk_end(
+                        sequence, sequence.num_computed, sequence.num_computed + count
+                    )
+                    count = end - sequence.num_computed
                 prefills[sequence], budget = count, budget - count
                 rows -= max(count - unwanted, 0)
         if prefills:
             kind = Kind.MIXED if decoding or self.always_mixed else Kind.PREFILL
             return kind, dict.fromkeys(decoding, 1), prefills, 1
-        drafts = self._limits.drafts_for(len(decoding)) and not any(s.steered for s in decoding)
+        drafts = self._limits.drafts_for(len(decoding)) and not any(
+            s.has_processors for s in decoding
+        )
         kind, size = (Kind.DRAFT, 1 + self._limits.draft_tokens) if drafts else (Kind.DECODE, 1)
         # A burst is no longer than every sequence is sure to last.
-        left = (1 if s.stepwise else (s.length - s.fed - s.drafts) // size for s in decoding)
-        burst = max(min([self._limits.burst, *left]), 1)
-        return kind, dict.fromkeys(decoding, burst * size), {}, burst
+        left = (
+            1 if s.single_step else (s.length - s.num_computed - s.drafts) // size for s in decoding
+        )
+        num_steps = max(min([self._limits.decode_steps, *left]), 1)
+        return kind, dict.fromkeys(decoding, num_steps * size), {}, num_steps

@@ -8,11 +8,11 @@ from jaxtyping import Float, Int
 
 from gemma4_yoco.engine.batching import Output, Step
 from gemma4_yoco.engine.core import Rest
-from gemma4_yoco.engine.model_runner import Runner
+from gemma4_yoco.engine.model_runner import ModelRunner
 from gemma4_yoco.models.forward import last
 
 
-class Scoring:
+class ScoreTask:
     """A sequence's owner is its prompt's index, here and below."""
 
     kind: Hashable = "score"
@@ -21,7 +21,7 @@ class Scoring:
         self._prompts = prompts
         self.logprobs: list[list[float]] = [[] for _ in prompts]
 
-    def launch(self, runner: Runner, step: Step) -> Rest | None:
+    def launch(self, runner: ModelRunner, step: Step) -> Rest | None:
         if (rows := runner.hidden_states(step)) is None:
             return None
         targets = np.zeros(step.shape.rows, np.int32)
@@ -35,13 +35,13 @@ class Scoring:
         return False
 
 
-class Predicting:
+class PredictTask:
     def __init__(self, prompts: int, candidates: Int[np.ndarray, " candidates"] | None) -> None:
         self._candidates = candidates
         self.kind: Hashable = ("predict", None if candidates is None else len(candidates))
         self.chunks: list[list[Float[np.ndarray, "rows candidates"]]] = [[] for _ in range(prompts)]
 
-    def launch(self, runner: Runner, step: Step) -> Rest | None:
+    def launch(self, runner: ModelRunner, step: Step) -> Rest | None:
         if (rows := runner.hidden_states(step)) is None:
             return None
         return lambda: runner.predict(last(rows), self._candidates)
@@ -51,7 +51,7 @@ class Predicting:
         return False
 
 
-class Capturing:
+class CaptureTask:
     def __init__(self, prompts: int, layers: list[int]) -> None:
         self._layers, self._capture = layers, tuple(sorted(set(layers)))
         self.kind: Hashable = self._capture
@@ -59,7 +59,7 @@ class Capturing:
             [] for _ in range(prompts)
         ]
 
-    def launch(self, runner: Runner, step: Step) -> Rest | None:
+    def launch(self, runner: ModelRunner, step: Step) -> Rest | None:
         if (rows := runner.hidden_states(step, self._capture)) is None:
             return None
         return lambda: rows

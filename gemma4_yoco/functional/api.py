@@ -16,7 +16,7 @@ from jaxtyping import Array, Int
 from gemma4_yoco.errors import CacheTooSmallError, PromptError, SettingError
 from gemma4_yoco.functional import loop, static_cache
 from gemma4_yoco.functional.loop import Generation, Rules
-from gemma4_yoco.functional.static_cache import Logits, SequenceCache, Shape
+from gemma4_yoco.functional.static_cache import CacheShape, Logits, SequenceCache
 from gemma4_yoco.models.model import Model, check_loaded
 from gemma4_yoco.runtime import sharding
 from gemma4_yoco.runtime.buckets import MIN_TOKENS, bucket
@@ -159,7 +159,7 @@ def _shape(
     attention: str,
     max_batch_tokens: int | None,
     kv_dtype: str | None,
-) -> Shape:
+) -> CacheShape:
     groups = model.config.device_groups(sharding.size_of(model.mesh))
     geometry = Geometry(groups, Layout.parse(kv_layout), page_size, model.dtype, kv_dtype)
     backend = choose_backend(
@@ -167,7 +167,7 @@ def _shape(
     )
     tokens = default_batch_tokens() if max_batch_tokens is None else max_batch_tokens
     chunk = max(integer("max_batch_tokens", tokens) // seqs, 1)
-    return Shape(geometry, backend, seqs, max_len, min(chunk, max_len))
+    return CacheShape(geometry, backend, seqs, max_len, min(chunk, max_len))
 
 
 def _check_room(cache: SequenceCache, counts: Any) -> None:

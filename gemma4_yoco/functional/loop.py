@@ -8,8 +8,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from gemma4_yoco.functional.static_cache import (
+    CacheShape,
     SequenceCache,
-    Shape,
     decode,
     empty,
     per_device,
@@ -20,7 +20,7 @@ from gemma4_yoco.models.forward import logprobs_of
 from gemma4_yoco.models.model import Model
 from gemma4_yoco.runtime.compilation import jit
 from gemma4_yoco.sampling.sampler import Sampling, sample
-from gemma4_yoco.speculative.verify import Past, speculate
+from gemma4_yoco.speculative.verify import TokenState, speculate
 from kv_layout import Cache
 
 
@@ -51,7 +51,7 @@ def generate(
     lengths: Int[Array, " seqs"],
     rules: Rules,
     *,
-    shape: Shape,
+    shape: CacheShape,
     width: int,
     fast: bool,
 ) -> Generation:
@@ -67,7 +67,9 @@ def generate(
         logits, cache = decode(model, cache, out.tokens[rows, out.lengths - 1], live)
         return choose(progress, logits, cache), cache
 
-    def draft_step(progress: _Progress, past: Past, kv: Cache) -> tuple[_Progress, Past, Cache]:
+    def draft_step(
+        progress: _Progress, past: TokenState, kv: Cache
+    ) -> tuple[_Progress, TokenState, Cache]:
         room = jnp.where(progress.live, rules.limits - progress.out.lengths, 0)
         (tokens, accepted, logits, hidden), kv = speculate(
             *(model, assistant, kv, tables(shape), past, room, rules.sampling),
@@ -77,10 +79,10 @@ def generate(
         progress = _extend(progress, rules, tokens, logits, accepted)
         return progress, recall(progress.out, past.tokens, hidden), kv
 
-    def recall(out: Generation, tokens: Array, hidden: Array) -> Past:
+    def recall(out: Generation, tokens: Array, hidden: Array) -> TokenState:
         places = lengths[:, None] + jnp.arange(width)
         tokens = tokens.at[rows[:, None], places].set(out.tokens)
-        return Past(tokens, jnp.maximum(lengths + out.lengths - 1, 0), hidden)
+        return TokenState(tokens, jnp.maximum(lengths + out.lengths - 1, 0), hidden)
 
     nothing = Generation(jnp.zeros(size, jnp.int32), zeros, jnp.zeros(size, jnp.float32), zeros)
     logits, hidden, cache = prefill(model, empty(shape), prompts, lengths, fast=fast)

@@ -23,7 +23,7 @@ type Logits = Float[Array, "seqs vocab"]
 
 
 @dataclass(frozen=True)
-class Shape:
+class CacheShape:
     geometry: Geometry
     backend: Backend
     seqs: int
@@ -39,7 +39,7 @@ class SequenceCache:
 
     kv: Cache
     lengths: Int[Array, " seqs"]
-    shape: Shape = field(metadata={"static": True})
+    shape: CacheShape = field(metadata={"static": True})
 
 
 def per_device(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,12 +52,12 @@ def per_device(function: Callable[..., Any]) -> Callable[..., Any]:
     return mapped
 
 
-def tables(shape: Shape) -> dict[str, Int[Array, "seqs _width"]]:
+def tables(shape: CacheShape) -> dict[str, Int[Array, "seqs _width"]]:
     drafting = shape.draft_tokens and shape.draft_tokens + 1 + LOOK_BACK
     return ring_tables(shape.geometry, shape.seqs, shape.max_len, max(shape.chunk, drafting))
 
 
-def empty(shape: Shape) -> SequenceCache:
+def empty(shape: CacheShape) -> SequenceCache:
     pages = {name: table.size for name, table in tables(shape).items()}
     lengths = jnp.zeros(shape.seqs, jnp.int32)
     return SequenceCache(Cache.zeros(shape.geometry, pages), lengths, shape)

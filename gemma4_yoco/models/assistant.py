@@ -12,10 +12,10 @@ from gemma4_yoco.compat import nnx
 from gemma4_yoco.models.config import AttentionConfig, ModelConfig
 from gemma4_yoco.models.decoder import call_layer
 from gemma4_yoco.models.gemma4 import Gemma4Layer
-from gemma4_yoco.models.layers.attention import Site, rotation_at
+from gemma4_yoco.models.layers.attention import LayerContext, rotation_at
 from gemma4_yoco.models.layers.dense import Hidden, Linear, matrix, param
 from gemma4_yoco.models.layers.vocabulary import Vocabulary
-from gemma4_yoco.models.weight_spec import Stored
+from gemma4_yoco.models.weight_spec import WeightSpec
 from gemma4_yoco.runtime import sharding
 from kv_layout import Batch, Cache, Group, Pool
 from kv_layout.batch import locate, starts_of
@@ -24,7 +24,7 @@ from pallas_kernels.matmul.api import padded_rows
 from pallas_kernels.matmul.xla import matmul
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.types import Residual
-from pallas_kernels.norm.xla import total
+from pallas_kernels.norm.xla import sum_partials
 
 # It sees a window and one key more, all before the newest token. That is two keys further back than
 # the newest token itself will see.
@@ -38,7 +38,9 @@ class CentroidHead(nnx.Module):
 
     def __init__(self, config: ModelConfig, clusters: int, chosen: int) -> None:
         size = config.vocab_size
-        ids = Stored.tensor("masked_embedding.token_ordering", size, mean=size / 2, std=size / 4)
+        ids = WeightSpec.tensor(
+            "masked_embedding.token_ordering", size, mean=size / 2, std=size / 4
+        )
         self.members = param(replace(ids, dtype="int32"))
         self.centroids = param(matrix("masked_embedding.centroids", clusters, config.hidden_size))
         self.chosen = chosen
@@ -93,22 +95,24 @@ class Assistant(nnx.Module):
                 rotation_at(lengths[rows], layer.attention),
             )
             assert isinstance(pool, Pool)
-            site = Site(batch, rotation, jnp.int32(pool.group.layers - 1), backend)
-            places.append((replace(pool, group=widened(pool.group, 1)), site))
+            context = LayerContext(batch, rotation, jnp.int32(pool.group.layers - 1), backend)
+            places.append((replace(pool, group=widened(pool.group, 1)), context))
 
         def draft(carry: tuple[Array, Hidden], _: None) -> tuple[tuple[Array, Hidden], Any]:
             tokens, state = carry
             joined = jnp.concatenate([target.embed(tokens), state], axis=1)
-            residual = Residual(total(self.pre_projection(joined, backend)).astype(state.dtype))
-            for block, (pool, site) in zip(self.layers, places, strict=True):
-                residual, _ = call_layer(block, residual, None, pool, site)
+            residual = Residual(
+                sum_partials(self.pre_projection(joined, backend)).astype(state.dtype)
+            )
+            for block, (pool, context) in zip(self.layers, places, strict=True):
+                residual, _ = call_layer(block, residual, None, pool, context)
             own, x = add_norm(
                 residual, self.vocabulary.norm[...], self.config.norm_eps, backend=backend
             )
             assert x is not None
             ids, logits = self._candidates(own, x)
             tokens = jnp.take_along_axis(ids, logits.argmax(axis=1, keepdims=True), axis=1)[:, 0]
-            state = total(self.post_projection(x, backend)).astype(state.dtype)
+            state = sum_partials(self.post_projection(x, backend)).astype(state.dtype)
             return (tokens, state), [each[starts[:-1]] for each in (tokens, ids, logits)]
 
         first = batch.tokens, target.normed(hidden[rows])

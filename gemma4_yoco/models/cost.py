@@ -19,8 +19,8 @@ def prefill_flops(config: ModelConfig, tokens: int, fast: bool) -> int:
     model: Any = abstract_model(config)
     early = [model.last_writer, getattr(model, "self_inputs", None)]
     early += [model.layers[layer] for layer in config.self_layers]
-    whole = _products(config, model)
-    on_all = sum(_products(config, module) for module in early) if fast else whole
+    whole = _matmul_weights(config, model)
+    on_all = sum(_matmul_weights(config, module) for module in early) if fast else whole
     flops = 2 * (on_all * tokens + whole - on_all + config.vocab_size * config.hidden_size)
     for layer, own in enumerate(config.layers):
         first = tokens if fast and layer in config.cross_layers else 1
@@ -55,7 +55,7 @@ def _mixing_flops(kind: AttentionConfig | DeltaConfig, context: int) -> int:
     return 4 * kind.heads * kind.head_dim * _keys(kind, context)
 
 
-def _products(config: ModelConfig, module: nnx.Module | None) -> int:
+def _matmul_weights(config: ModelConfig, module: nnx.Module | None) -> int:
     """How many weights a token is multiplied by."""
     return round(sum(share * math.prod(w.shape) for share, w in _matrices(config, module, 1)))
 

@@ -21,7 +21,7 @@ from jaxtyping import Array, Int
 
 from gemma4_yoco.compat import nnx
 from gemma4_yoco.models.config import AttentionConfig, ModelConfig
-from gemma4_yoco.models.layers.attention import KVWriter, Site, rotation_at
+from gemma4_yoco.models.layers.attention import KVWriter, LayerContext, rotation_at
 from gemma4_yoco.models.layers.dense import Hidden
 from gemma4_yoco.models.layers.vocabulary import Vocabulary
 from kv_layout import Batch, Cache
@@ -68,15 +68,15 @@ class Decoder(nnx.Module):
         self, cache: Cache, batch: Batch, backend: Backend
     ) -> tuple[list[Hidden], Cache]:
         """Writes all KV. Returns the embeddings and each whole layer's output, and the cache."""
-        sites = self._sites(batch, backend)
-        embedded = self.vocabulary.embed(sites[0].batch.tokens)
-        states, residual, cache = self._run(self.config.self_layers, embedded, cache, sites)
+        contexts = self._contexts(batch, backend)
+        embedded = self.vocabulary.embed(contexts[0].batch.tokens)
+        states, residual, cache = self._run(self.config.self_layers, embedded, cache, contexts)
         if self.last_writer is None:
             hidden, _ = add_norm(residual, None, self.config.norm_eps, backend=backend)
         else:
             cut = self.config.cross_layers.start
             pool = cache[self.config.layers[cut].attention.group]
-            hidden, pool = self.last_writer(residual, pool, sites[cut])
+            hidden, pool = self.last_writer(residual, pool, contexts[cut])
             cache = cache.with_pool(pool)
         return [state[: batch.num_tokens] for state in (*states, hidden)], cache
 
@@ -84,13 +84,13 @@ class Decoder(nnx.Module):
         self, hidden: Hidden, cache: Cache, batch: Batch, backend: Backend
     ) -> list[Hidden]:
         """Only reads KV, so any suffix of each sequence will do. Returns each layer's output."""
-        sites = self._sites(batch, backend)
-        hidden = jnp.pad(hidden, ((0, sites[0].batch.num_tokens - len(hidden)), (0, 0)))
-        states, residual, _ = self._run(self.config.cross_layers, hidden, cache, sites)
+        contexts = self._contexts(batch, backend)
+        hidden = jnp.pad(hidden, ((0, contexts[0].batch.num_tokens - len(hidden)), (0, 0)))
+        states, residual, _ = self._run(self.config.cross_layers, hidden, cache, contexts)
         hidden, _ = add_norm(residual, None, self.config.norm_eps, backend=backend)
         return [state[: batch.num_tokens] for state in (*states, hidden)[1:]]
 
-    def _sites(self, batch: Batch, backend: Backend) -> list[Site]:
+    def _contexts(self, batch: Batch, backend: Backend) -> list[LayerContext]:
         if padding := padded_rows(batch.num_tokens, backend) - batch.num_tokens:
             batch = replace(batch, tokens=jnp.pad(batch.tokens, (0, padding)))
         _, positions, _ = batch.places()
@@ -101,19 +101,19 @@ class Decoder(nnx.Module):
             if isinstance(kind, AttentionConfig)
         }
         return [
-            Site(batch, rotations.get(kind), jnp.int32(self.config.kv_slot(layer)), backend)
+            LayerContext(batch, rotations.get(kind), jnp.int32(self.config.kv_slot(layer)), backend)
             for layer, kind in enumerate(kinds)
         ]
 
     def _run(
-        self, layers: range, hidden: Hidden, cache: Cache, sites: list[Site]
+        self, layers: range, hidden: Hidden, cache: Cache, contexts: list[LayerContext]
     ) -> tuple[list[Hidden], Residual, Cache]:
         """Also returns each layer's input. XLA computes only those that someone keeps."""
         states, residual = [], Residual(hidden)
-        extras = self.layer_inputs(sites[0].batch.tokens, layers, sites[0].backend)
+        extras = self.layer_inputs(contexts[0].batch.tokens, layers, contexts[0].backend)
         for layer, extra in zip(layers, extras, strict=True):
             states.append(settle(residual, self.config.norm_eps).astype(hidden.dtype))
             pool = cache[self.config.layers[layer].attention.group]
-            residual, pool = call_layer(self.layers[layer], residual, extra, pool, sites[layer])
+            residual, pool = call_layer(self.layers[layer], residual, extra, pool, contexts[layer])
             cache = cache.with_pool(pool)
         return states, residual, cache

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from gemma4_yoco.compat import nnx
 from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.models.decoder import Decoder
-from gemma4_yoco.models.layers.attention import Attention, Site
+from gemma4_yoco.models.layers.attention import Attention, LayerContext
 from gemma4_yoco.models.layers.dense import (
     GatedMLP,
     Hidden,
@@ -22,13 +22,13 @@ from gemma4_yoco.models.layers.dense import (
 )
 from gemma4_yoco.models.layers.experts import Experts, Router, stack
 from gemma4_yoco.models.layers.vocabulary import Vocabulary
-from gemma4_yoco.models.weight_spec import Stored
+from gemma4_yoco.models.weight_spec import WeightSpec
 from gemma4_yoco.runtime import sharding
 from kv_layout import Pool
 from pallas_kernels import Backend
 from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.norm.types import Normed, Residual
-from pallas_kernels.norm.xla import rms_norm, total
+from pallas_kernels.norm.xla import rms_norm, sum_partials
 
 gelu = partial(jax.nn.gelu, approximate=True)
 
@@ -42,10 +42,10 @@ class PerLayerInputs(nnx.Module):
     def __init__(self, config: ModelConfig, layers: range) -> None:
         size = self.size = config.per_layer_size
         width, ours = len(config.layers) * size, (layers.start * size, layers.stop * size)
-        table = Stored.tensor(
+        table = WeightSpec.tensor(
             "embed_tokens_per_layer.weight", config.vocab_size, width, std=size**-0.5
         )
-        self.table = param(table.slice(*ours, axis=1).divided())
+        self.table = param(table.slice(*ours, axis=1).sharded())
         self.projection = Linear(
             matrix("per_layer_model_projection", width, config.hidden_size).slice(*ours)
         )
@@ -57,7 +57,7 @@ class PerLayerInputs(nnx.Module):
         shape = (len(tokens), -1, self.size)
         rows = sharding.lookup(self.table[...], tokens)
         looked_up = rows.reshape(shape).astype(jnp.float32) * self.size**0.5
-        projected = total(self.projection(embedded, backend)).reshape(shape)
+        projected = sum_partials(self.projection(embedded, backend)).reshape(shape)
         projected = rms_norm(projected * embedded.shape[-1] ** -0.5, self.norm[...], self.eps)
         return ((looked_up + projected) * 0.5**0.5).astype(embedded.dtype).reshape(len(tokens), -1)
 
@@ -88,9 +88,13 @@ class Mixture(nnx.Module):
         assert config.experts is not None
         hidden, count, size = config.hidden_size, config.experts.count, config.experts.size
         self.eps = config.norm_eps
-        self.router_in = param(Stored.tensor(f"{name}.router.scale", hidden, mean=30.0, std=3.0))
+        self.router_in = param(
+            WeightSpec.tensor(f"{name}.router.scale", hidden, mean=30.0, std=3.0)
+        )
         self.router = Router(matrix(f"{name}.router.proj", count, hidden), config.experts.chosen)
-        self.gains = param(Stored.tensor(f"{name}.router.per_expert_scale", count, mean=1, std=0.1))
+        self.gains = param(
+            WeightSpec.tensor(f"{name}.router.per_expert_scale", count, mean=1, std=0.1)
+        )
         self.experts_in = norm_weight(f"{name}.pre_feedforward_layernorm_2", hidden)
         self.experts = Experts(
             stack(f"{name}.experts.gate_up_proj", count, 2 * size, hidden),
@@ -100,14 +104,14 @@ class Mixture(nnx.Module):
         self.experts_out = norm_weight(f"{name}.post_feedforward_layernorm_2", hidden)
         self.dense_out = norm_weight(f"{name}.post_feedforward_layernorm_1", hidden)
 
-    def __call__(self, dense: Residual, site: Site) -> Residual:
+    def __call__(self, dense: Residual, context: LayerContext) -> Residual:
         assert dense.terms is not None
-        hidden = site.occupied(dense.hidden)
+        hidden = context.occupied(dense.hidden)
         x = rms_norm(hidden, self.router_in[...], self.eps) * hidden.shape[1] ** -0.5
         chosen, weights = self.router(x.astype(hidden.dtype))
         x = rms_norm(hidden, self.experts_in[...], self.eps).astype(hidden.dtype)
-        sparse = self.experts(x, chosen, weights * self.gains[...][chosen], site)
-        both = rms_norm(total(dense.terms), self.dense_out[...], self.eps)
+        sparse = self.experts(x, chosen, weights * self.gains[...][chosen], context)
+        both = rms_norm(sum_partials(dense.terms), self.dense_out[...], self.eps)
         both += rms_norm(sparse, self.experts_out[...], self.eps)
         return Residual(dense.hidden, both.astype(hidden.dtype)[None])
 
@@ -123,19 +127,19 @@ class Gemma4Layer(nnx.Module):
         self.mixture = Mixture(config, name) if config.experts else None
         self.mlp_out = norm_weight(f"{name}.post_feedforward_layernorm", hidden)
         self.per_layer = PerLayerGate(config, name) if config.per_layer_size else None
-        self.scalar = param(Stored.tensor(f"{name}.layer_scalar", 1, mean=0.92, std=0.03))
+        self.scalar = param(WeightSpec.tensor(f"{name}.layer_scalar", 1, mean=0.92, std=0.03))
 
     def __call__(
-        self, residual: Residual, own: LayerInput, pool: Pool, site: Site
+        self, residual: Residual, own: LayerInput, pool: Pool, context: LayerContext
     ) -> tuple[Residual, Pool]:
-        residual, pool = self.attention(self.attention_in(residual), pool, site)
+        residual, pool = self.attention(self.attention_in(residual), pool, context)
         x = self.mlp_in(residual._replace(norm=self.attention_out[...]))
-        residual = self.mlp(x, site.backend)
+        residual = self.mlp(x, context.backend)
         if self.mixture is not None:
-            residual = self.mixture(residual, site)
+            residual = self.mixture(residual, context)
         residual = residual._replace(norm=self.mlp_out[...])
         if self.per_layer is not None:
-            residual = self.per_layer(residual, own, site.backend)
+            residual = self.per_layer(residual, own, context.backend)
         return residual._replace(scalar=self.scalar[...]), pool
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from gemma4_yoco.compat import nnx
 from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.models.decoder import Decoder
-from gemma4_yoco.models.layers.attention import Attention, Site
+from gemma4_yoco.models.layers.attention import Attention, LayerContext
 from gemma4_yoco.models.layers.dense import PreNorm, bias, matrix
 from gemma4_yoco.models.layers.experts import Experts, Router, packed_stack, stack
 from gemma4_yoco.models.layers.vocabulary import Vocabulary
@@ -46,12 +46,12 @@ class GptOssLayer(nnx.Module):
         )
 
     def __call__(
-        self, residual: Residual, _: None, pool: Pool, site: Site
+        self, residual: Residual, _: None, pool: Pool, context: LayerContext
     ) -> tuple[Residual, Pool]:
-        residual, pool = self.attention(self.attention_in(residual), pool, site)
-        hidden, x = self.experts_in.now(residual, site.backend)
-        x = site.occupied(x)
-        return Residual(hidden, self.experts(x, *self.router(x), site)[None]), pool
+        residual, pool = self.attention(self.attention_in(residual), pool, context)
+        hidden, x = self.experts_in.now(residual, context.backend)
+        x = context.occupied(x)
+        return Residual(hidden, self.experts(x, *self.router(x), context)[None]), pool
 
 
 class GptOss(Decoder):

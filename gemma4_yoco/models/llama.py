@@ -5,7 +5,7 @@ import jax
 from gemma4_yoco.compat import nnx
 from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.models.decoder import Decoder
-from gemma4_yoco.models.layers.attention import Attention, Site
+from gemma4_yoco.models.layers.attention import Attention, LayerContext
 from gemma4_yoco.models.layers.delta import GatedDeltaNet
 from gemma4_yoco.models.layers.dense import GatedMLP, PreNorm
 from gemma4_yoco.models.layers.vocabulary import Vocabulary
@@ -24,10 +24,10 @@ class LlamaLayer(nnx.Module):
         self.mlp = GatedMLP(f"{name}.mlp", config.hidden_size, width, jax.nn.silu)
 
     def __call__(
-        self, residual: Residual, _: None, pool: Pool, site: Site
+        self, residual: Residual, _: None, pool: Pool, context: LayerContext
     ) -> tuple[Residual, Pool]:
-        residual, pool = self.attention(self.attention_in(residual), pool, site)
-        return self.mlp(self.mlp_in(residual), site.backend), pool
+        residual, pool = self.attention(self.attention_in(residual), pool, context)
+        return self.mlp(self.mlp_in(residual), context.backend), pool
 
 
 class Llama(Decoder):

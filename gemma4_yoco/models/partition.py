@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from gemma4_yoco.errors import SettingError
 from gemma4_yoco.models.config import DeltaConfig, ModelConfig
-from gemma4_yoco.models.weight_spec import Stored
+from gemma4_yoco.models.weight_spec import WeightSpec
 from gemma4_yoco.runtime.compilation import prepare_for_several_processes
 from gemma4_yoco.runtime.sharding import AXIS, along
 
@@ -68,26 +68,26 @@ def _misfits(config: ModelConfig, devices: int) -> Iterator[str]:
 
 
 def place(mesh: Mesh | None, weight: Any, fill: Callable[[Any], Any]) -> Any:
-    """A tree of `Stored` as arrays. `fill` reads each of this process's devices its shard alone."""
+    """A tree of `WeightSpec` as arrays. `fill` reads one shard for each local device."""
     if mesh is None:
         return fill(weight)
     shards = []
     for rank, device in enumerate(mesh.devices.flat):
         if device.process_index == jax.process_index():
-            own = jax.tree.map(partial(Stored.shard, rank=rank, devices=mesh.size), weight)
+            own = jax.tree.map(partial(WeightSpec.shard, rank=rank, devices=mesh.size), weight)
             with jax.default_device(device):
                 shards.append(jax.device_put(fill(own), device))
 
-    def join(stored: Stored, *arrays: Array) -> Array:
-        whole = placed(mesh, stored, arrays[0].dtype)
+    def join(spec: WeightSpec, *arrays: Array) -> Array:
+        whole = placed(mesh, spec, arrays[0].dtype)
         return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, list(arrays))
 
     return jax.tree.map(join, weight, *shards)
 
 
-def placed(mesh: Mesh, stored: Stored, dtype: np.dtype) -> jax.ShapeDtypeStruct:
+def placed(mesh: Mesh, spec: WeightSpec, dtype: np.dtype) -> jax.ShapeDtypeStruct:
     """What `place` makes of one array: the devices' shards, side by side."""
-    shard = stored.shard(0, mesh.size).struct(dtype)
-    spec = P() if stored.division is None else along(stored.division.axis)
-    shape = [n * mesh.size if AXIS in spec[i : i + 1] else n for i, n in enumerate(shard.shape)]
-    return jax.ShapeDtypeStruct(shape, shard.dtype, sharding=NamedSharding(mesh, spec))
+    shard = spec.shard(0, mesh.size).struct(dtype)
+    axes = P() if spec.shard_spec is None else along(spec.shard_spec.axis)
+    shape = [n * mesh.size if AXIS in axes[i : i + 1] else n for i, n in enumerate(shard.shape)]
+    return jax.ShapeDtypeStruct(shape, shard.dtype, sharding=NamedSharding(mesh, axes))

@@ -23,7 +23,7 @@ _FAMILIES: dict[str, Callable[[ModelConfig], Decoder]] = {
 
 
 def abstract_model(config: ModelConfig) -> Decoder:
-    """The model with a `Stored` in place of each array."""
+    """The model with a `WeightSpec` in place of each array."""
     model: Any = Assistant(config) if config.assistant else _FAMILIES[config.family](config)
     if config.quantization is None:
         return model

@@ -1,6 +1,6 @@
 """Weights before they are read: where in a checkpoint each one comes from.
 
-A model is first built with a `Stored` in place of every array. That abstract model is its own
+A model is first built with a `WeightSpec` in place of every array. That abstract model is its own
 weight map: it can be sized, checked against a checkpoint's header, and then filled leaf by leaf.
 """
 
@@ -43,7 +43,7 @@ class Part:
         return replace(self, box=(*self.box[:axis], side, *self.box[axis + 1 :]))
 
 
-class Division(NamedTuple):
+class ShardSpec(NamedTuple):
     """How devices share an array. Each takes its share of every section along `axis`."""
 
     axis: int
@@ -51,7 +51,7 @@ class Division(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stored:
+class WeightSpec:
     """One array of a model: its parts, joined along the first axis."""
 
     parts: tuple[Part, ...]
@@ -59,20 +59,20 @@ class Stored:
     offset: float = 0.0  # added to each element
     transposed: bool = False  # each matrix of a stack; the first axis stays where it is
     quantizable: bool = False  # only ever multiplied by, in kernels that take FP8
-    division: Division | None = None  # None where every device has it all
+    shard_spec: ShardSpec | None = None  # None where every device has it all
 
     @classmethod
     def tensor(cls, name: str, *shape: int, mean: float = 0.0, std: float) -> Self:
         return cls((Part(name, shape, tuple(map(range, shape)), mean, std),))
 
     @classmethod
-    def join(cls, *weights: "Stored") -> "Stored":
-        (kind,) = {replace(weight, parts=(), division=None) for weight in weights}
+    def join(cls, *weights: "WeightSpec") -> "WeightSpec":
+        (kind,) = {replace(weight, parts=(), shard_spec=None) for weight in weights}
         parts = tuple(part for weight in weights for part in weight.parts)
-        divisions = [weight.division for weight in weights if weight.division]
-        sections = tuple(section for division in divisions for section in division.sections)
-        division = Division(divisions[0].axis, sections) if divisions else None
-        return replace(kind, parts=parts, division=division)
+        shard_specs = [weight.shard_spec for weight in weights if weight.shard_spec]
+        sections = tuple(section for shard_spec in shard_specs for section in shard_spec.sections)
+        shard_spec = ShardSpec(shard_specs[0].axis, sections) if shard_specs else None
+        return replace(kind, parts=parts, shard_spec=shard_spec)
 
     def slice(self, start: int, stop: int, axis: int = 0) -> Self:
         """`axis` counts as in the checkpoint, before any transposition."""
@@ -80,33 +80,33 @@ class Stored:
         for part in self.parts:
             parts.append(part.cut(start - before, stop - before, axis))
             before += part.shape[0] if axis == 0 else 0
-        return replace(self, parts=tuple(part for part in parts if part.shape[0]), division=None)
+        return replace(self, parts=tuple(part for part in parts if part.shape[0]), shard_spec=None)
 
-    def take(self, runs: Iterable[range]) -> "Stored":
+    def take(self, runs: Iterable[range]) -> "WeightSpec":
         """These runs of rows, one after another."""
         merged: list[range] = []
         for run in runs:
             follows = merged and merged[-1].stop == run.start
             merged.append(range(merged.pop().start, run.stop) if follows else run)
-        return Stored.join(*(self.slice(run.start, run.stop) for run in merged))
+        return WeightSpec.join(*(self.slice(run.start, run.stop) for run in merged))
 
-    def divided(self, units: int | None = None, axis: int = 0) -> Self:
+    def sharded(self, units: int | None = None, axis: int = 0) -> Self:
         """To be split among devices along `axis`, without cutting any of so many equal units."""
         length = self.shape[axis]
-        return replace(self, division=Division(axis, ((length, units or length),)))
+        return replace(self, shard_spec=ShardSpec(axis, ((length, units or length),)))
 
-    def shard(self, rank: int, devices: int) -> "Stored":
+    def shard(self, rank: int, devices: int) -> "WeightSpec":
         """One device's array. Where units are fewer than devices, neighbours have the same one."""
-        if self.division is None:
+        if self.shard_spec is None:
             return self
         shares, start = [], 0
-        for length, units in self.division.sections:
+        for length, units in self.shard_spec.sections:
             first = start + rank * units // devices * (length // units)
             shares.append(
-                self.slice(first, first + length // min(units, devices), self.division.axis)
+                self.slice(first, first + length // min(units, devices), self.shard_spec.axis)
             )
             start += length
-        return Stored.join(*shares)
+        return WeightSpec.join(*shares)
 
     def quantized(self) -> FP8:
         """The values and scales that stand for this array in FP8."""
@@ -117,9 +117,9 @@ class Stored:
             return Part(part.name + SCALES_SUFFIX, tuple(shape), tuple(box), 0.0, 0.0)
 
         values = replace(self, dtype="float8_e4m3fn")
-        division = self.division if self.division and self.division.axis == 0 else None
+        shard_spec = self.shard_spec if self.shard_spec and self.shard_spec.axis == 0 else None
         return FP8._make(
-            [values, Stored(tuple(map(scales, self.parts)), "float32", division=division)]
+            [values, WeightSpec(tuple(map(scales, self.parts)), "float32", shard_spec=shard_spec)]
         )
 
     def with_all_inputs(self) -> tuple[Self, range]:
@@ -136,7 +136,7 @@ class Stored:
         """The whole tensors that the parts are from, by name."""
         whole = (replace(p, box=tuple(map(range, p.tensor_shape))) for p in self.parts)
         return {
-            part.name: replace(self, parts=(part,), offset=0.0, division=None) for part in whole
+            part.name: replace(self, parts=(part,), offset=0.0, shard_spec=None) for part in whole
         }
 
     @property

@@ -33,7 +33,7 @@ def default_num_seqs() -> int:
     return 16 if jax.default_backend() == "cpu" else 128
 
 
-def launches_are_dear() -> bool:
+def has_launch_overhead() -> bool:
     """On a CPU they are not, and decode is better off sharing the prompts' cross-decoder."""
     return jax.default_backend() != "cpu"
 

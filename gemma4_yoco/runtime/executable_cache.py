@@ -29,20 +29,20 @@ from gemma4_yoco.runtime.compilation import compiler_options
 logger = logging.getLogger("gemma4_yoco")
 
 
-class Shelf:
+class ExecutableCache:
     def __init__(self, folder: Path, owner: str) -> None:
         """`owner` describes what a program's arguments don't show of the model."""
         self._folder, self._owner = folder, owner
 
     @staticmethod
-    def beside_jax_cache(place: Mesh | Sharding, owner: str) -> "Shelf | None":
+    def beside_jax_cache(place: Mesh | Sharding, owner: str) -> "ExecutableCache | None":
         """For the first device, if JAX keeps programs in a local folder."""
         config = jax.config.values
         folder = config["jax_enable_compilation_cache"] and config["jax_compilation_cache_dir"]
         first = not isinstance(place, Mesh) and place.device_set == {jax.local_devices()[0]}
         if not (folder and first) or "://" in folder or _lowers_quickly():
             return None
-        return Shelf(Path(folder) / "gemma4-yoco", owner)
+        return ExecutableCache(Path(folder) / "gemma4-yoco", owner)
 
     def path_of(self, program: str) -> Path:
         settings = sorted(jax.config.values.items()), os.environ.get("XLA_FLAGS")

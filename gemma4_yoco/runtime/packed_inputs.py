@@ -13,19 +13,19 @@ from jaxtyping import Array, Int
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Parcel[Contents]:
+class PackedInputs[Contents]:
     words: Int[Array, " words"]
     structure: Any = field(metadata={"static": True})
     leaves: tuple[tuple[tuple[int, ...], np.dtype], ...] = field(metadata={"static": True})
 
     @staticmethod
-    def of[Tree](tree: Tree) -> "Parcel[Tree]":
+    def of[Tree](tree: Tree) -> "PackedInputs[Tree]":
         """On the host, of a pytree of 32-bit NumPy arrays."""
         arrays, structure = jax.tree.flatten(tree)
         words: Any = np.concatenate([array.reshape(-1).view(np.int32) for array in arrays])
-        return Parcel(words, structure, tuple((array.shape, array.dtype) for array in arrays))
+        return PackedInputs(words, structure, tuple((array.shape, array.dtype) for array in arrays))
 
-    def open(self) -> Contents:
+    def unpack(self) -> Contents:
         """Inside a program."""
         ends = list(accumulate(math.prod(shape) for shape, _ in self.leaves))
         pieces = zip(jnp.split(self.words, ends[:-1]), self.leaves, strict=True)

@@ -135,16 +135,18 @@ def _inside() -> bool:
     return AXIS in jax.sharding.get_abstract_mesh().manual_axes
 
 
-def summed(terms: Float[Array, "terms rows width"]) -> Float[Array, "_terms rows width"]:
+def all_reduce(
+    partials: Float[Array, "partials rows width"],
+) -> Float[Array, "_partials rows width"]:
     """A product's terms, from those of each device's share of its inputs."""
-    return lax.psum(terms.sum(0, keepdims=True), AXIS) if _inside() else terms
+    return lax.psum(partials.sum(0, keepdims=True), AXIS) if _inside() else partials
 
 
-def joined(columns: Float[Array, "rows share"]) -> Float[Array, "rows width"]:
+def all_gather(columns: Float[Array, "rows share"]) -> Float[Array, "rows width"]:
     return lax.all_gather(columns, AXIS, axis=1, tiled=True) if _inside() else columns
 
 
-def agreed(x: Array) -> Array:
+def broadcast(x: Array) -> Array:
     """The first device's value of something that processes may have drawn differently."""
     return lax.all_gather(x, AXIS)[0] if _inside() else x
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int32, UInt32
 
 
-class Steering(NamedTuple):
+class LogitsProcessors(NamedTuple):
     """A row for each sequence."""
 
     presence: Float32[Array, " seqs"]  # subtracted from each token generated so far
@@ -17,18 +17,18 @@ class Steering(NamedTuple):
     allowed: UInt32[Array, "seqs words"]  # a bit for each token, the lowest first
 
 
-def steer(
+def process_logits(
     logits: Float32[Array, "seqs vocab"],
-    steering: Steering,
+    processors: LogitsProcessors,
     tokens: Int32[Array, "seqs width"],
     lengths: Int32[Array, " seqs"],
 ) -> Float32[Array, "seqs vocab"]:
-    return jax.vmap(_steer_row)(logits, steering, tokens, lengths)
+    return jax.vmap(_process_row)(logits, processors, tokens, lengths)
 
 
-def _steer_row(
+def _process_row(
     logits: Float32[Array, " vocab"],
-    row: Steering,
+    row: LogitsProcessors,
     tokens: Int32[Array, " width"],
     length: Int32[Array, ""],
 ) -> Float32[Array, " vocab"]:

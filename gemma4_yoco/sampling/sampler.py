@@ -63,7 +63,7 @@ def sample(
 ) -> Int32[Array, " seqs"]:
     """A token for each row, which depends on that row's logits, settings and position alone."""
     # Outside the branch, so that no device can skip a collective that another waits in.
-    sampling = replace(sampling, seed=sharding.agreed(sampling.seed))
+    sampling = replace(sampling, seed=sharding.broadcast(sampling.seed))
     return lax.cond(
         sampling.temperature.any(),
         lambda: jax.vmap(_sample_row)(logits, sampling, positions),

@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
-from gemma4_yoco.engine.async_engine import Service
+from gemma4_yoco.engine.async_engine import AsyncEngine
 from gemma4_yoco.errors import CheckpointError
 from gemma4_yoco.server.chat import ChatJob
 from gemma4_yoco.server.completions import CompletionJob
@@ -20,14 +20,14 @@ from gemma4_yoco.server.metrics import Metrics
 from gemma4_yoco.server.protocol import ChatRequest, CompletionRequest
 from gemma4_yoco.server.reply import error_response, reply
 from gemma4_yoco.server.settings import Settings
-from gemma4_yoco.server.vocabulary import Vocabulary
+from gemma4_yoco.server.vocabulary import TokenTable
 
 _SCHEMAS = "#/components/schemas/{model}"
 
 
-def create_app(service: Service, settings: Settings) -> FastAPI:
-    served, metrics = _served(service, settings), Metrics(service)
-    dispatcher = Dispatcher(service, metrics, settings.max_queue)
+def create_app(engine: AsyncEngine, settings: Settings) -> FastAPI:
+    served, metrics = _served(engine, settings), Metrics(engine)
+    dispatcher = Dispatcher(engine, metrics, settings.max_queue)
     answer = partial(reply, dispatcher=dispatcher, max_body_bytes=settings.max_body_bytes)
     card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "local"}
     card |= {"max_model_len": served.max_model_len, "vocab_size": served.vocab_size}
@@ -75,15 +75,15 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
     return app
 
 
-def _served(service: Service, settings: Settings) -> Served:
-    if (tokenizer := service.tokenizer) is None:
+def _served(engine: AsyncEngine, settings: Settings) -> Served:
+    if (tokenizer := engine.tokenizer) is None:
         raise CheckpointError("serving needs a tokenizer.json, and this checkpoint has none")
     return Served(
-        settings.served_model_name or service.name,
+        settings.served_model_name or engine.name,
         tokenizer,
-        Vocabulary(tokenizer, service.vocab_size, service.defaults.stop_ids),
-        service.vocab_size,
-        service.max_model_len,
+        TokenTable(tokenizer, engine.vocab_size, engine.defaults.stop_ids),
+        engine.vocab_size,
+        engine.max_model_len,
         settings.max_queue,
     )
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 
-from gemma4_yoco.engine.async_engine import Request, Service, Token
+from gemma4_yoco.engine.async_engine import AsyncEngine, Request, Token
 from gemma4_yoco.server.choice import Choice, Piece
 from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.server.metrics import Metrics
@@ -18,8 +18,8 @@ type Event = tuple[int, Token] | BaseException
 class Dispatcher:
     """All but `post` is for the event loop's thread."""
 
-    def __init__(self, service: Service, metrics: Metrics, max_sequences: int) -> None:
-        self.service, self.metrics = service, metrics
+    def __init__(self, engine: AsyncEngine, metrics: Metrics, max_sequences: int) -> None:
+        self.engine, self.metrics = engine, metrics
         self._max_sequences, self._held = max_sequences, 0
         self._tickets: set[Ticket] = set()
         self._uploads: set[asyncio.Timeout] = set()
@@ -29,7 +29,7 @@ class Dispatcher:
         metrics.held.set_function(lambda: self._held)
 
     def check_health(self) -> None:
-        if self.service.failure is not None:
+        if self.engine.failure is not None:
             raise ApiError("the engine has failed; the server's log has the cause", status=503)
         if self._aborted:
             raise self._aborted
@@ -113,7 +113,7 @@ class Ticket:
                 constraint=choice.constraint,
                 prompt_logprobs=choice.prompt_logprobs,
             )
-            dispatcher.service.submit(request)
+            dispatcher.engine.submit(request)
             self._live[index] = request
 
     async def pieces(self) -> AsyncIterator[tuple[int, Piece]]:
@@ -133,7 +133,7 @@ class Ticket:
                 choice.prompt_tokens = request.prompt_tokens if choice.prompt_logprobs else []
             piece = choice.push(token)
             if piece.finish_reason:
-                self._dispatcher.service.cancel(self._live.pop(index))
+                self._dispatcher.engine.cancel(self._live.pop(index))
                 if choice.generated > 1:
                     metrics.per_token.observe((now - began[index]) / (choice.generated - 1))
             yield index, piece
@@ -142,12 +142,12 @@ class Ticket:
     def fail(self, error: BaseException) -> None:
         """Frees the pages at once, and has `pieces` raise `error`."""
         for request in self._live.values():
-            self._dispatcher.service.cancel(request)
+            self._dispatcher.engine.cancel(request)
         self._inbox.put_nowait(error)
 
     def close(self) -> None:
         while self._live:
-            self._dispatcher.service.cancel(self._live.popitem()[1])
+            self._dispatcher.engine.cancel(self._live.popitem()[1])
         self._dispatcher.hold(-self._places)
 
 

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 from gemma4_yoco.server.choice import Choice, Piece
 from gemma4_yoco.server.errors import ApiError
-from gemma4_yoco.server.protocol import Generating
-from gemma4_yoco.server.vocabulary import Constraint, Vocabulary
+from gemma4_yoco.server.protocol import GenerationRequest
+from gemma4_yoco.server.vocabulary import Constraint, TokenTable
 from gemma4_yoco.text import Tokenizer
 
 type Json = dict[str, Any]
@@ -23,7 +23,7 @@ _CUT_SLACK = 256  # the most tokens that cutting a text short could add
 class Served:
     name: str
     tokenizer: Tokenizer
-    vocabulary: Vocabulary
+    vocabulary: TokenTable
     vocab_size: int
     max_model_len: int
     max_sequences: int  # that the server holds at once
@@ -63,7 +63,7 @@ class Job(ABC):
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, served: Served, request: Generating, prompts: int) -> None:
+    def __init__(self, served: Served, request: GenerationRequest, prompts: int) -> None:
         served.check_name(request.model)
         if prompts * request.n > served.max_sequences:
             raise ApiError(

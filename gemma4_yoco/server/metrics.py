@@ -7,7 +7,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from gemma4_yoco.engine.async_engine import Service
+from gemma4_yoco.engine.async_engine import AsyncEngine
 from gemma4_yoco.server.errors import as_api_error
 
 _PREFIX = "gemma4_yoco_"
@@ -26,9 +26,9 @@ _COUNTERS = {
 
 
 class Metrics:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, engine: AsyncEngine) -> None:
         self.registry = registry = prometheus.CollectorRegistry()
-        registry.register(_EngineCollector(service))
+        registry.register(_EngineCollector(engine))
         prometheus.ProcessCollector(registry=registry)
 
         def histogram(name: str, about: str) -> prometheus.Histogram:
@@ -57,11 +57,11 @@ class Metrics:
 
 
 class _EngineCollector(Collector):
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, engine: AsyncEngine) -> None:
+        self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._service.stats()
+        stats = self._engine.stats()
         for name, about in _GAUGES.items():
             yield GaugeMetricFamily(_PREFIX + name, about, getattr(stats, name))
         for name, about in _GROUP_GAUGES.items():

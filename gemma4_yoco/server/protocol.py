@@ -61,7 +61,7 @@ class ResponseFormat(Strict):
     json_schema: JsonSchema | None = None
 
 
-class Generating(Strict):
+class GenerationRequest(Strict):
     """What both endpoints take. Those from `top_k` on are vLLM's additions."""
 
     model: str | None = None
@@ -108,7 +108,7 @@ class Generating(Strict):
         return SamplingParams(**given, max_tokens=max_tokens, logprobs=logprobs)
 
 
-class CompletionRequest(Generating):
+class CompletionRequest(GenerationRequest):
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
     max_tokens: int | None = Field(None, ge=0)
     echo: bool = False
@@ -166,7 +166,7 @@ class NamedTool(Strict):
     function: FunctionName
 
 
-class ChatRequest(Generating):
+class ChatRequest(GenerationRequest):
     messages: Items[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
     max_tokens: int | None = Field(None, ge=1)

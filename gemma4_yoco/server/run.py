@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import uvicorn
 
-from gemma4_yoco.engine.async_engine import Service
+from gemma4_yoco.engine.async_engine import AsyncEngine
 from gemma4_yoco.errors import SettingError
 from gemma4_yoco.server.app import create_app
 from gemma4_yoco.server.errors import ApiError
@@ -25,10 +25,10 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, or a close could ra
 class Server(uvicorn.Server):
     """On SIGTERM or SIGINT it stops accepting, and lets the requests that it has finish."""
 
-    def __init__(self, service: Service, settings: Settings) -> None:
+    def __init__(self, engine: AsyncEngine, settings: Settings) -> None:
         threading.stack_size(_STACK_BYTES)
-        app = create_app(service, settings)
-        self._service, self._dispatcher = service, app.state.dispatcher
+        app = create_app(engine, settings)
+        self._engine, self._dispatcher = engine, app.state.dispatcher
         self._drain_seconds = settings.drain_seconds
         config = uvicorn.Config(
             app,
@@ -42,7 +42,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self._service.failure is not None
+        return await super().on_tick(counter) or self._engine.failure is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         error = ApiError("the server is shutting down", status=503)
@@ -72,21 +72,21 @@ def url_of(bound: socket.socket) -> str:
 
 
 def serve(
-    service: Service, bound: socket.socket, settings: Settings, say: Callable[[str], None]
+    engine: AsyncEngine, bound: socket.socket, settings: Settings, say: Callable[[str], None]
 ) -> None:
     """Returns once drained. If the engine fails, it raises that failure."""
-    server = Server(service, settings)
+    server = Server(engine, settings)
     say("Compiling and warming up")
-    service.warm_up()
+    engine.warm_up()
     # Uvicorn handles the signal while it runs, and then raises it again for this handler.
     before = signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-    service.start()
+    engine.start()
     try:
         bound.listen(server.config.backlog)
         say(f"Listening on {url_of(bound)}")
         server.run([bound])
     finally:
-        service.stop()
+        engine.stop()
         signal.signal(signal.SIGTERM, before)
-    if service.failure is not None:
-        raise service.failure
+    if engine.failure is not None:
+        raise engine.failure

@@ -10,7 +10,7 @@ from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.server.grammar import Grammar, checked, literal
 from gemma4_yoco.server.notation import QUOTE, Notation, to_json
 from gemma4_yoco.server.protocol import ChatRequest, Function, NamedTool, Schema
-from gemma4_yoco.server.vocabulary import Vocabulary
+from gemma4_yoco.server.vocabulary import TokenTable
 from gemma4_yoco.text import Tokenizer
 
 _OPEN, _CLOSE = "<|tool_call>", "<tool_call|>"
@@ -81,7 +81,7 @@ class Tools:
 class CallReader:
     """Takes Gemma 4's calls out of a completion. The grammar has made them well formed."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: TokenTable) -> None:
         self._vocabulary = vocabulary
         self._open, self._close, self._quote = map(tokenizer.token_id, (_OPEN, _CLOSE, QUOTE))
         self._segments: list[list[int]] = []  # of the open call, split at each quote token

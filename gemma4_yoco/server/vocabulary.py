@@ -37,7 +37,7 @@ class Constraint:
         return Constraint(self._matcher.deep_copy(), self._param, self._words)
 
 
-class Vocabulary:
+class TokenTable:
     """llguidance reads tokenizer.json itself, so the version of `tokenizers` does not matter."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, stop_ids: Sequence[int]) -> None:

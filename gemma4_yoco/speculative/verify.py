@@ -21,7 +21,7 @@ from kv_layout import Cache
 from pallas_kernels import Backend
 
 
-class Past(NamedTuple):
+class TokenState(NamedTuple):
     """What drafters go by. A sequence's newest token, at `lengths`, has not been fed yet."""
 
     tokens: Int[Array, "seqs width"]
@@ -45,7 +45,7 @@ def speculate(
     assistant: Model | None,
     cache: Cache,
     tables: dict[str, Int[Array, "seqs _width"]],
-    past: Past,
+    state: TokenState,
     room: Int[Array, " seqs"],
     sampling: Sampling,
     *,
@@ -55,27 +55,29 @@ def speculate(
     """Feeds each sequence `room` tokens at most. No assistant means n-grams."""
     seqs, counts = len(room), jnp.clip(room, 0, k + 1)
     if assistant is None:
-        drafts = jax.vmap(look_up, (0, 0, None))(past.tokens, past.lengths, k)
+        drafts = jax.vmap(look_up, (0, 0, None))(state.tokens, state.lengths, k)
     else:
         drafter: Any = assistant.decoder
-        state = past.newest, past.hidden, past.lengths, counts > 0
-        drafts, _ = drafter(model.decoder.vocabulary, cache, tables, *state, k, backend)
-    fed = jnp.concatenate([past.newest[:, None], drafts], axis=1)
+        inputs = state.newest, state.hidden, state.lengths, counts > 0
+        drafts, _ = drafter(model.decoder.vocabulary, cache, tables, *inputs, k, backend)
+    fed = jnp.concatenate([state.newest[:, None], drafts], axis=1)
 
-    batch = forward.packed(fed, counts, past.lengths + counts, tables)
+    batch = forward.packed(fed, counts, state.lengths + counts, tables)
     states, cache = forward.self_decoder(model, cache, batch, backend=backend)
     states = forward.cross_decoder(model, states, cache, batch, backend=backend)
     hidden = forward.last(states)[batch.query_starts[:-1, None] + jnp.arange(k + 1)]
     logits = model.decoder.vocabulary.logits(hidden.reshape(fed.size, -1))
 
-    positions = past.lengths[:, None] + 1 + jnp.arange(k + 1)
+    positions = state.lengths[:, None] + 1 + jnp.arange(k + 1)
     by_row = jax.tree.map(lambda x: jnp.repeat(x, k + 1, axis=0), sampling)
     tokens = sample(logits, by_row, positions.ravel()).reshape(fed.shape)
     logits = logits.reshape(*fed.shape, -1)
-    accepted = jnp.minimum(agreed(drafts, tokens), jnp.maximum(counts - 1, 0))
+    accepted = jnp.minimum(num_accepted(drafts, tokens), jnp.maximum(counts - 1, 0))
     return Verdict(tokens, accepted, logits, hidden[jnp.arange(seqs), accepted]), cache
 
 
-def agreed(drafts: Int[Array, "seqs k"], tokens: Int[Array, "seqs k+1"]) -> Int[Array, " seqs"]:
+def num_accepted(
+    drafts: Int[Array, "seqs k"], tokens: Int[Array, "seqs k+1"]
+) -> Int[Array, " seqs"]:
     """How many drafts, from the first, the target chose too."""
     return jnp.cumprod(drafts == tokens[:, :-1], axis=1).sum(axis=1)

@@ -17,9 +17,9 @@ def oldest_key(position: Int[Array, "*shape"], window: int | None) -> Int[Array,
     return position * 0 if window is None else jnp.maximum(position - (window - 1), 0)
 
 
-def sink_weight(sink: Array, peak: Array) -> Array:
-    """In a softmax whose largest score is `peak`, in units of log 2."""
-    return jnp.exp2(sink * math.log2(math.e) - peak)
+def sink_weight(sink: Array, row_max: Array) -> Array:
+    """In a softmax whose largest score is `row_max`, in units of log 2."""
+    return jnp.exp2(sink * math.log2(math.e) - row_max)
 
 
 def read_kv(

@@ -87,7 +87,7 @@ def _attend_tile(
     )
 
     def add_block(i: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        out, peak, total = state
+        out, row_max, row_sum = state
         keys = first + i * _BLOCK + jnp.arange(_BLOCK)
         # Past the end, read the last key again: what lies there may be NaN, and 0 x NaN is NaN.
         page, token = jnp.divmod(jnp.minimum(keys, stop - 1), pool.page_size)
@@ -96,14 +96,14 @@ def _attend_tile(
         scores = product("thgd,khd->hgtk", queries, k) * spans.scales[sequence]
         visible = (keys <= positions[:, None]) & (keys >= oldest_key(positions, window)[:, None])
         scores = jnp.where(visible, scores, -jnp.inf)
-        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
         out = out * decay + product("hgtk,khd->hgtd", weights.astype(v.dtype), v)
-        return out, new_peak, total * decay + weights.sum(-1, keepdims=True)
+        return out, new_max, row_sum * decay + weights.sum(-1, keepdims=True)
 
     rows = (*queries.shape[1:3], size)
     empty = jnp.zeros((*rows, q.shape[-1])), jnp.full((*rows, 1), _MASKED), jnp.zeros((*rows, 1))
-    out, peak, total = lax.fori_loop(0, -(-(stop - first) // _BLOCK), add_block, empty)
+    out, row_max, row_sum = lax.fori_loop(0, -(-(stop - first) // _BLOCK), add_block, empty)
     if sinks is not None:
-        total += jnp.exp(sinks.reshape(*rows[:2], 1, 1) - peak)
-    return jnp.moveaxis(out / total, 2, 0).reshape(size, *q.shape[1:])
+        row_sum += jnp.exp(sinks.reshape(*rows[:2], 1, 1) - row_max)
+    return jnp.moveaxis(out / row_sum, 2, 0).reshape(size, *q.shape[1:])

@@ -5,7 +5,7 @@ from jaxtyping import Array, Float, Int
 
 from kv_layout import Batch, LayoutError, Pool, StateGroup
 from pallas_kernels.backend import Backend, resolve
-from pallas_kernels.checks import check_site
+from pallas_kernels.checks import check_layer
 from pallas_kernels.gated_delta import reference, sm90, xla
 
 _IMPLEMENTATIONS: dict[Backend, Callable[..., xla.Outputs]] = {
@@ -42,7 +42,7 @@ def gated_delta(
     group, tokens = pool.group, batch.num_tokens
     if not isinstance(group, StateGroup):
         raise LayoutError(f"group {group.name!r} holds no recurrent state")
-    check_site(pool, layer, batch)
+    check_layer(pool, layer, batch)
     conv_weight = conv_weight.squeeze(1) if conv_weight.ndim == 3 else conv_weight
     for name, x, shape in (
         ("qkv", qkv, (tokens, group.channels)),

@@ -14,11 +14,11 @@ from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.matmul.sm90 import Activation, Weight
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.types import Normed
-from pallas_kernels.norm.xla import total
+from pallas_kernels.norm.xla import sum_partials
 
 type Rows = Float[Array, "rows inputs"]
 # A product as partial sums, which the kernel that reads it adds up at no extra cost.
-type Terms = Float[Array, "terms rows outputs"]
+type PartialSums = Float[Array, "terms rows outputs"]
 
 
 def padded_rows(rows: int, backend: Backend) -> int:
@@ -26,7 +26,7 @@ def padded_rows(rows: int, backend: Backend) -> int:
     return rows + -rows % SWIZZLE_ROWS if backend is Backend.MOSAIC and rows > 1 else rows
 
 
-def matmul(x: Rows | Gated, weight: Weight, *, backend: Backend) -> Terms:
+def matmul(x: Rows | Gated, weight: Weight, *, backend: Backend) -> PartialSums:
     if isinstance(x, Gated):
         if backend is Backend.MOSAIC and sm90.fuses(x.shape[0], weight, gated=False):
             return sm90.row_matmul(x, weight, None)[0]
@@ -51,12 +51,12 @@ def gated_matmul(
         return _product(x, weight, activation, backend)[0]
     (values, i), outputs = factors, weight.shape[0]
     up = lax.dynamic_slice_in_dim(values, i * outputs, outputs, axis=1)
-    return (activation(total(matmul(x, weight, backend=backend))) * up).astype(x.dtype)
+    return (activation(sum_partials(matmul(x, weight, backend=backend))) * up).astype(x.dtype)
 
 
 def normed_matmul(
     x: Normed, weight: Weight, activation: Activation | None = None, *, backend: Backend
-) -> tuple[Rows, Rows, Terms]:
+) -> tuple[Rows, Rows, PartialSums]:
     """The residual's value, its norm, and that norm's product: gated, if given an activation.
 
     For one row, the Mosaic backend does it all in one kernel.
@@ -69,10 +69,12 @@ def normed_matmul(
     return hidden, normed, _product(normed, weight, activation, backend)
 
 
-def _product(x: Rows, weight: Weight, activation: Activation | None, backend: Backend) -> Terms:
+def _product(
+    x: Rows, weight: Weight, activation: Activation | None, backend: Backend
+) -> PartialSums:
     if backend is Backend.MOSAIC and sm90.suits(len(x), weight, gated=bool(activation)):
         return sm90.matmul(x, weight, activation)
     if activation is None:
         return xla.matmul(x, weight)[None]
-    gate, up = jnp.split(total(_product(x, weight, None, backend)), 2, axis=1)
+    gate, up = jnp.split(sum_partials(_product(x, weight, None, backend)), 2, axis=1)
     return (activation(gate) * up).astype(x.dtype)[None]

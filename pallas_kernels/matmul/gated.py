@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.norm.xla import total
+from pallas_kernels.norm.xla import sum_partials
 
 
 @jax.tree_util.register_dataclass
@@ -43,4 +43,4 @@ class Gated:
 
     def value(self) -> Float[Array, "rows width"]:
         factors = lax.dynamic_index_in_dim(self.factors, self.block[0], 1, keepdims=False)
-        return (self.activation(total(self.terms)) * factors).astype(self.dtype)
+        return (self.activation(sum_partials(self.terms)) * factors).astype(self.dtype)

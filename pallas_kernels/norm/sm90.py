@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from pallas_kernels import hopper
 from pallas_kernels.hopper import LANES, Ref, load_vector
 from pallas_kernels.norm.types import Normed
-from pallas_kernels.norm.xla import total
+from pallas_kernels.norm.xla import sum_partials
 
 type Row = list[Array]
 
@@ -67,7 +67,7 @@ def settle(
     hidden = load(residual.hidden.at[row])
     meanwhile()
     if terms:
-        added = [total(piece) for piece in zip(*terms, strict=True)]
+        added = [sum_partials(piece) for piece in zip(*terms, strict=True)]
         added = added if norm is None else rms_norm(added, norm)
         hidden = [x + y for x, y in zip(hidden, added, strict=True)]
     hidden = [(x if scalar is None else x * scalar).astype(refs.dtype) for x in hidden]

@@ -18,12 +18,12 @@ def rms_norm(
     return x if weight is None else x * weight
 
 
-def total(terms: Float[Array, "terms *shape"] | Sequence[Array]) -> Float[Array, "*shape"]:
+def sum_partials(terms: Float[Array, "terms *shape"] | Sequence[Array]) -> Float[Array, "*shape"]:
     return reduce(jnp.add, (term.astype(jnp.float32) for term in terms))
 
 
 def settle(residual: Residual, eps: float) -> Float[Array, "*rows width"]:
     hidden, terms, norm, scalar = residual
     if terms is not None:
-        hidden += total(terms) if norm is None else rms_norm(total(terms), norm, eps)
+        hidden += sum_partials(terms) if norm is None else rms_norm(sum_partials(terms), norm, eps)
     return hidden if scalar is None else hidden * scalar

@@ -5,7 +5,7 @@ from kv_layout import Batch, Pool
 from pallas_kernels.backend import Backend
 from pallas_kernels.hopper import LANES
 from pallas_kernels.kv_write.api import places_of, write_kv
-from pallas_kernels.norm.xla import total
+from pallas_kernels.norm.xla import sum_partials
 from pallas_kernels.rope import sm90
 from pallas_kernels.rope.reference import finish_head
 from pallas_kernels.rope.types import Rotation
@@ -52,7 +52,7 @@ def rotate_and_write(
         return jnp.concatenate(head, axis=-1).astype(dtype)
 
     rotation = Rotation(rotation.cos[:, None], rotation.sin[:, None])
-    q, k, v = jnp.split(total(qkv), [heads, (heads + qkv.shape[2]) // 2], axis=1)
+    q, k, v = jnp.split(sum_partials(qkv), [heads, (heads + qkv.shape[2]) // 2], axis=1)
     if k.size:
         k, v = finish(k, eps, k_norm, rotation), finish(v, v_eps, None, None)
         pool = write_kv(k, v, pool, layer, batch, backend=backend)

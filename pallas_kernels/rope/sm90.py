@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from kv_layout import Pool
 from pallas_kernels import hopper
 from pallas_kernels.hopper import Ref, div, load_vector, rem
-from pallas_kernels.norm.xla import total
+from pallas_kernels.norm.xla import sum_partials
 from pallas_kernels.quantized import E4M3, scale_for
 from pallas_kernels.rope.reference import Halves, finish_head
 from pallas_kernels.rope.types import Rotation
@@ -46,7 +46,7 @@ def rotate_and_write(
             scales = jax.new_ref(lax.collapse(pool.scales, 0, 2))
 
     def load(*refs: Ref) -> Halves:
-        a, b = (total([load_vector(ref.at[half]) for ref in refs]) for half in halves)
+        a, b = (sum_partials([load_vector(ref.at[half]) for ref in refs]) for half in halves)
         return a, b
 
     def store(ref: Ref, head: Halves) -> None:

@@ -22,9 +22,9 @@ from targets import Results, Section, Target, parser_for, run
 
 from gemma4_yoco import LLM, SamplingParams, generate
 from gemma4_yoco.bench.latency import Timing, summarise
-from gemma4_yoco.bench.timing import take_turns
+from gemma4_yoco.bench.timing import interleaved_medians
 from gemma4_yoco.checkpoint import open_checkpoint
-from gemma4_yoco.engine.async_engine import Request, Service, Token
+from gemma4_yoco.engine.async_engine import AsyncEngine, Request, Token
 from gemma4_yoco.runtime.device import GIB
 from kv_layout import Cache, Geometry, Layout, Pool
 from kv_layout.offload import HostTier, Restore, make_transfers
@@ -86,16 +86,16 @@ def nothing_compiles() -> Iterator[None]:
         raise RuntimeError(f"{count} programs compiled during a timing")
 
 
-def race(measures: dict[str, Callable[[], float]], laps: int) -> dict[str, float]:
+def compare_times(measures: dict[str, Callable[[], float]], laps: int) -> dict[str, float]:
     """Each one's median. They take turns, after one lap to warm up."""
-    take_turns(measures, 1, rest=True)
+    interleaved_medians(measures, 1, rest=True)
     with nothing_compiles():
-        return take_turns(measures, laps, rest=True)
+        return interleaved_medians(measures, laps, rest=True)
 
 
 def serve_all(llm: LLM, prompts: np.ndarray, tokens: int) -> list[Timing]:
     """Every request is there from the start, so each run takes the same steps."""
-    service, times = Service(llm), [[] for _ in prompts]
+    service, times = AsyncEngine(llm), [[] for _ in prompts]
     ended, errors = threading.Semaphore(0), []
 
     def on_token(own: list[float], token: Token) -> None:
@@ -170,7 +170,7 @@ def overhead(args: argparse.Namespace) -> Results:
         return (long - short) / (more - fewer)
 
     steps = {"engine": partial(engine_step, llm, prompts, tokens), "jitted loop": loop_step}
-    seconds = race(steps, sizes.laps)
+    seconds = compare_times(steps, sizes.laps)
     ratio = seconds["engine"] / seconds["jitted loop"]
     return seconds, [Target("decode step at batch 32: engine ÷ jitted loop", ratio, most=1.1)]
 
@@ -202,7 +202,7 @@ def transfer_rates(geometry: Geometry, sizes: Sizes) -> dict[str, float]:
         nonlocal cache
         return (cache := make_transfers(cache, restores))
 
-    seconds = race({f.__name__: partial(timed, f) for f in (offload, restore)}, sizes.laps)
+    seconds = compare_times({f.__name__: partial(timed, f) for f in (offload, restore)}, sizes.laps)
     pages = partial(jnp.take, cache[group.name].data, axis=geometry.layout.order(0, 1)[0])
     if not jnp.array_equal(pages(sources), pages(targets)):
         raise AssertionError(f"{geometry.layout}: the pages changed on the way")
@@ -214,7 +214,7 @@ def transfers(args: argparse.Namespace) -> Results:
     block = jax.random.bits(jax.random.key(0), (sizes.moved_bytes // 4,))
     host, device = (block.sharding.with_memory_kind(kind) for kind in ("pinned_host", "device"))
     copies = {"offload": (block, host), "restore": (jax.device_put(block, host), device)}
-    plain = race(
+    plain = compare_times(
         {w: partial(timed, partial(jax.device_put, *c)) for w, c in copies.items()}, sizes.laps
     )
     figures, targets = {"plain": {way: block.nbytes / own for way, own in plain.items()}}, []
@@ -260,7 +260,7 @@ def host_prefix(args: argparse.Namespace) -> Results:
     plain = LLM(llm, **settings, max_num_seqs=1, prefix_cache=False)
     prompt = prompts_for(llm, 1, sizes.prefix + 1)
     recomputed = partial(timed, lambda: plain.generate(prompt, greedy(1))[0].token_ids)
-    seconds = race({"restored": restored, "recomputed": recomputed}, sizes.laps)
+    seconds = compare_times({"restored": restored, "recomputed": recomputed}, sizes.laps)
     ratio = seconds["recomputed"] / seconds["restored"]
     return seconds, [Target("first token after 32k: recomputed ÷ restored", ratio, 5)]
 
@@ -273,7 +273,9 @@ def drafts(args: argparse.Namespace) -> Results:
         sizes, plain, 1, sizes.prompt, draft=sizes.assistant, num_draft_tokens=DRAFT_TOKENS
     )
     step = partial(engine_step, prompts=prompts_for(plain, 1, sizes.prompt), tokens=sizes.output)
-    seconds = race({"plain": partial(step, plain), "drafting": partial(step, drafting)}, sizes.laps)
+    seconds = compare_times(
+        {"plain": partial(step, plain), "drafting": partial(step, drafting)}, sizes.laps
+    )
     cost = seconds["drafting"] / seconds["plain"]
     figures = seconds | {"draft": sizes.assistant, "break_even_rate": break_even_rate(cost)}
     print(f"break-even acceptance rate: {figures['break_even_rate']}")
@@ -295,7 +297,7 @@ def fp8_weights(args: argparse.Namespace) -> Results:
     }
     prompts = prompts_for(llms["fp8"], 1, sizes.context)
     steps = {name: partial(engine_step, llm, prompts, sizes.output) for name, llm in llms.items()}
-    seconds = race(steps, sizes.laps)
+    seconds = compare_times(steps, sizes.laps)
     ratio = seconds["bfloat16"] / seconds["fp8"]
     return seconds, [Target("decode step at batch 1: speed with FP8 weights ÷ without", ratio, 1.4)]
 
@@ -309,7 +311,7 @@ def fp8_kv(args: argparse.Namespace) -> Results:
     for work in (Work(decode(64, 8192), 256), Work(decode(64, 8192), 512)):
         prepare = partial(bench_kernels.prepare, work.shrunk() if args.tiny else work, wide.layout)
         timers = {"bfloat16": prepare(), "fp8": prepare("fp8")}
-        figures[str(work)] = seconds = race(timers, laps=5)
+        figures[str(work)] = seconds = compare_times(timers, laps=5)
         ratio = seconds["bfloat16"] / seconds["fp8"]
         targets.append(Target(f"{work}: speed with FP8 KV ÷ without", ratio, 1.5))
     return figures, targets

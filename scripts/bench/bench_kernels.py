@@ -22,7 +22,7 @@ from targets import Results, Section, Target, parser_for, run, same_speed
 
 from gemma4_yoco.bench import plots
 from gemma4_yoco.bench.ceilings import Ceilings, measure_ceilings, seconds_per_call
-from gemma4_yoco.bench.timing import take_turns
+from gemma4_yoco.bench.timing import interleaved_medians
 from gemma4_yoco.runtime.compilation import compiler_options
 from kv_layout import Batch, Geometry, Group, Layout, Pool
 from pallas_kernels import Backend, paged_attention
@@ -171,7 +171,7 @@ def shape(name: str, kv_heads: int, args: argparse.Namespace) -> Results:
     rows = {}
     for goal, work in sized.items():
         own = {layout.value: timers.pop((goal, layout)).result() for layout in Layout}
-        seconds = take_turns(own, laps=5)
+        seconds = interleaved_medians(own, laps=5)
         peers = time_peers(work, args)
         rows[goal] = {"work": str(works[goal]), "flops": work.flops, "bytes": work.bytes}
         rows[goal] |= {"seconds": seconds, **peers}

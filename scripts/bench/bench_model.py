@@ -17,7 +17,7 @@ from targets import Results, Section, Target, isolated, parser_for, run, same_sp
 from gemma4_yoco import LLM, SamplingParams
 from gemma4_yoco.bench import run as bench
 from gemma4_yoco.bench.ceilings import measure_ceilings
-from gemma4_yoco.engine.async_engine import Service
+from gemma4_yoco.engine.async_engine import AsyncEngine
 
 OURS, SLOW = "page-major", "page-major, fast prefill off"
 SHORT = (16, 64, 128, 512)
@@ -144,7 +144,7 @@ def start_once(args: argparse.Namespace, cache: str, serving: bool) -> float:
     jax.block_until_ready(llm._model)
     start = time.perf_counter()
     if serving:
-        Service(llm).warm_up()
+        AsyncEngine(llm).warm_up()
     else:
         llm.generate(range(2, 34 if args.tiny else 1026), SamplingParams(max_tokens=1))
     return time.perf_counter() - start

@@ -8,7 +8,7 @@ import time
 from functools import partial
 
 from gemma4_yoco import LLM, SamplingParams
-from gemma4_yoco.bench.timing import take_turns
+from gemma4_yoco.bench.timing import interleaved_medians
 
 TEXT = (
     "The lighthouse on the northern cape was built in 1874, after three ships were lost on the "
@@ -34,7 +34,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     llms = {"plain": plain, "ngram": LLM(plain, draft="ngram", **settings)}
     answers = {name: llm.generate(PROMPT, PARAMS)[0] for name, llm in llms.items()}
     timers = {name: partial(seconds, llm) for name, llm in llms.items()}
-    without, drafted = take_turns(timers, REPEATS).values()
+    without, drafted = interleaved_medians(timers, REPEATS).values()
     print(f"{without:.2f} s without drafts and {drafted:.2f} s with: {without / drafted:.2f} times")
     print(f"accepted length: {answers['ngram'].accepted_length:.2f}")
     print(f"same tokens: {answers['plain'].token_ids == answers['ngram'].token_ids}")

@@ -73,7 +73,7 @@ def main() -> None:
     longest = max(args.prompt_len, args.context + STEPS) + 1
     sizes = {"max_model_len": longest, "max_num_seqs": args.batch_size}
     # The profiler sees only the first turn of a loop inside a CUDA graph.
-    memory.default_burst = lambda *_: 1
+    memory.default_decode_steps = lambda *_: 1
     llm = LLM(args.model, prefix_cache=False, progress=True, **sizes)
     profile(llm, args.prompt_len, args.batch_size, args.context)
 

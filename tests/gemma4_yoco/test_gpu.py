@@ -11,7 +11,7 @@ from gemma4_yoco import LLM, SamplingParams
 from gemma4_yoco.checkpoint import open_checkpoint, presets
 from gemma4_yoco.checkpoint.to_transformers import transformers_model
 from gemma4_yoco.models.config import ModelConfig
-from gemma4_yoco.runtime.executable_cache import Shelf
+from gemma4_yoco.runtime.executable_cache import ExecutableCache
 
 pytestmark = pytest.mark.gpu
 
@@ -88,7 +88,7 @@ def test_bfloat16_logits_are_as_close_to_float32_as_transformers_own(name, monke
             return right(self, layer) - (layer >= self.kv_layers)
 
         monkeypatch.setattr(ModelConfig, "kv_slot", wrong_donor)
-        monkeypatch.setattr(Shelf, "beside_jax_cache", lambda *_: None)
+        monkeypatch.setattr(ExecutableCache, "beside_jax_cache", lambda *_: None)
         jax.clear_caches()
         planted = error(LLM(llm, **SETTINGS).next_logprobs(prompts, last=16), truth)
         jax.clear_caches()
@@ -159,11 +159,11 @@ def test_jitted_generate_and_llm_agree_with_the_xla_backend(layout, page_size):
 
 
 @pytest.mark.parametrize("draft", ["ngram", "random:tiny-assistant"])
-def test_bursts_of_drafts_agree_with_the_xla_backend(draft):
+def test_multi_step_drafts_agree_with_the_xla_backend(draft):
     prompts = [np.random.default_rng(0).integers(512, size=length) for length in (300, 1, 77)]
     params = SamplingParams(max_tokens=100, temperature=0, ignore_eos=True, logprobs=0)
     llm = LLM("random:tiny", **SETTINGS, draft=draft, num_draft_tokens=3)
-    assert llm._engine.limits.burst > 1
+    assert llm._engine.limits.decode_steps > 1
     completions = llm.generate(prompts, params)
     if draft == "ngram":  # a random model repeats itself, but a random assistant is seldom right
         assert any(1.2 < completion.accepted_length < 4 for completion in completions)

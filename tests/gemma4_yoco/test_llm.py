@@ -16,7 +16,8 @@ import pytest
 from gemma4_yoco import LLM, InputError, SamplingParams, generate
 from gemma4_yoco.checkpoint import Checkpoint
 from gemma4_yoco.engine import memory, step_fns
-from gemma4_yoco.engine.async_engine import Service
+from gemma4_yoco.engine.async_engine import AsyncEngine
+from gemma4_yoco.runtime import device
 from gemma4_yoco.text import load_tokenizer
 from pallas_kernels import backend
 from tests.gemma4_yoco.goldens import GOLDENS, GREEDY, assert_close, goldens_of
@@ -147,22 +148,22 @@ def test_prompts_queue_for_a_pool_that_holds_one_and_leave_nothing_to_the_next(b
     assert_close([c.logprobs for c in completions], [golden.greedy_logprobs for golden in order])
 
 
-@pytest.mark.parametrize("burst", [1, 3])
-def test_decode_as_one_program_gives_the_same_tokens(bare, monkeypatch, burst):
-    monkeypatch.setattr(memory, "launches_are_dear", lambda: True)  # as on a GPU
-    monkeypatch.setattr(memory, "default_burst", lambda *_: burst)
+@pytest.mark.parametrize("decode_steps", [1, 3])
+def test_decode_as_one_program_gives_the_same_tokens(bare, monkeypatch, decode_steps):
+    monkeypatch.setattr(memory, "has_launch_overhead", lambda: True)  # as on a GPU
+    monkeypatch.setattr(memory, "default_decode_steps", lambda *_: decode_steps)
     llm = LLM(bare, **SETTINGS)
     for params in (GREEDY, DRAWN):
         [ours], [theirs] = llm.generate(PROMPT, params), bare.generate(PROMPT, params)
         assert ours.token_ids == theirs.token_ids
         assert_close(ours.logprobs, theirs.logprobs)
-    assert step_fns.decoded in {key[0] for key in llm._engine.runner.programs._compiled}
+    assert step_fns.decode_step in {key[0] for key in llm._engine.runner.programs._compiled}
 
 
 def test_64_bit_mode_changes_no_drawn_token(bare, monkeypatch):
     params = [DRAWN, replace(DRAWN, frequency_penalty=1)]
     expected = [tokens(bare.generate(PROMPT, p)) for p in params]
-    monkeypatch.setattr(memory, "default_burst", lambda *_: 3)
+    monkeypatch.setattr(memory, "default_decode_steps", lambda *_: 3)
     with jax.enable_x64():
         llm = LLM(bare, **SETTINGS)
         assert [tokens(llm.generate(PROMPT, p)) for p in params] == expected
@@ -254,7 +255,7 @@ def test_a_bad_setting_is_refused_before_a_weight_is_read(settings, cause, monke
 
 
 def test_weights_that_cannot_fit_are_refused_whatever_the_cache(monkeypatch):
-    monkeypatch.setattr(memory, "free_device_bytes", lambda mesh: 1000)
+    monkeypatch.setattr(device, "free_device_bytes", lambda mesh: 1000)
     for budget in (None, 2**20):
         with pytest.raises(InputError, match="the weights take"):
             LLM(GOLDENS / NAME, kv_cache_bytes=budget)
@@ -309,7 +310,7 @@ def test_a_program_that_fails_to_compile_fails_warm_up_and_is_tried_again(bare, 
     with monkeypatch.context() as patch:
         patch.setattr(jax.stages.Lowered, "compile", lambda _: 1 / 0)
         with pytest.raises(ZeroDivisionError):
-            Service(llm).warm_up()
+            AsyncEngine(llm).warm_up()
     assert_works(llm)
 
 

@@ -10,12 +10,12 @@ from jaxtyping import Array, Float, Int
 from gemma4_yoco.compat import nnx
 from gemma4_yoco.models.config import AttentionConfig, ModelConfig
 from gemma4_yoco.models.layers.dense import Hidden, Linear, PreNorm, bias, matrix, norm_scale, param
-from gemma4_yoco.models.weight_spec import Stored
+from gemma4_yoco.models.weight_spec import WeightSpec
 from kv_layout import Batch, Pool
 from pallas_kernels import Backend, paged_attention
-from pallas_kernels.matmul.api import Terms
+from pallas_kernels.matmul.api import PartialSums
 from pallas_kernels.norm.types import Normed, Residual
-from pallas_kernels.norm.xla import total
+from pallas_kernels.norm.xla import sum_partials
 from pallas_kernels.rope.api import rotate_and_write
 from pallas_kernels.rope.types import Rotation
 
@@ -26,7 +26,7 @@ _TYPICAL_QK_NORM = 0.25
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Site:
+class LayerContext:
     """Where a layer runs: for which tokens, on which layer of its pool, with which kernels."""
 
     batch: Batch
@@ -45,7 +45,7 @@ def rotation_at(positions: Int[Array, " tokens"], config: AttentionConfig) -> Ro
     return Rotation(magnitude * jnp.cos(angles), magnitude * jnp.sin(angles))
 
 
-def _projection(model: ModelConfig, layer: int, part: str) -> tuple[Stored, Stored]:
+def _projection(model: ModelConfig, layer: int, part: str) -> tuple[WeightSpec, WeightSpec]:
     """The weight and bias that give "q", "k", "v" or "gate", in the kernels' order of channels."""
     config = model.layers[layer].attention
     assert isinstance(config, AttentionConfig)
@@ -59,8 +59,8 @@ def _projection(model: ModelConfig, layer: int, part: str) -> tuple[Stored, Stor
     rows = [range(start + run.start, start + run.stop) for start in starts for run in runs]
     name = f"layers.{layer}.self_attn.{tensor}_proj"
     return (
-        matrix(name, heads * stride, model.hidden_size).take(rows).divided(heads),
-        bias(f"{name}.bias", heads * stride).take(rows).divided(heads),
+        matrix(name, heads * stride, model.hidden_size).take(rows).sharded(heads),
+        bias(f"{name}.bias", heads * stride).take(rows).sharded(heads),
     )
 
 
@@ -86,23 +86,23 @@ class Projections(nnx.Module):
         self.norm_values, self.writes = "v" in config.head_norms, "k" in parts
 
     def __call__(
-        self, features: Terms, pool: Pool, site: Site
+        self, features: PartialSums, pool: Pool, context: LayerContext
     ) -> tuple[Float[Array, "tokens heads dim"] | None, Pool]:
-        assert site.rotation is not None
+        assert context.rotation is not None
         dim = pool.group.head_dim
         kv_heads = pool.group.kv_heads if self.writes else 0
         if self.repeats_k:
             features = jnp.concatenate([features, features[..., -kv_heads * dim :]], axis=-1)
         return rotate_and_write(
             features,
-            site.rotation,
+            context.rotation,
             pool,
-            site.slot,
-            site.batch,
+            context.slot,
+            context.batch,
             heads=features.shape[-1] // dim - 2 * kv_heads,
             eps=self.eps,
             norm_values=self.norm_values,
-            backend=site.backend,
+            backend=context.backend,
             **{name: weight[...] for name, weight in self.norms.items()},
         )
 
@@ -117,24 +117,32 @@ class Attention(nnx.Module):
         self.gate = Linear(_projection(model, layer, "gate")[0]) if config.gated else None
         width = config.heads * config.head_dim
         self.out = Linear(
-            matrix(f"{name}.o_proj", model.hidden_size, width).divided(config.heads, axis=1),
+            matrix(f"{name}.o_proj", model.hidden_size, width).sharded(config.heads, axis=1),
             biases=[bias(f"{name}.o_proj.bias", model.hidden_size)] if config.biased else (),
         )
-        sinks = Stored.tensor(f"{name}.sinks", config.heads, mean=1.0, std=1.0)
-        self.sinks = param(sinks.divided()) if config.sinks else None
+        sinks = WeightSpec.tensor(f"{name}.sinks", config.heads, mean=1.0, std=1.0)
+        self.sinks = param(sinks.sharded()) if config.sinks else None
         self.scale = scale or config.head_dim**-0.5
 
-    def __call__(self, normed: Normed, pool: Pool, site: Site) -> tuple[Residual, Pool]:
-        hidden, x, features = self.qkv.joined.after(normed, site.backend)
-        q, pool = self.qkv(features, pool, site)
+    def __call__(self, normed: Normed, pool: Pool, context: LayerContext) -> tuple[Residual, Pool]:
+        hidden, x, features = self.qkv.joined.after(normed, context.backend)
+        q, pool = self.qkv(features, pool, context)
         assert q is not None
         sinks = None if self.sinks is None else self.sinks[...]
         out = paged_attention(
-            q, pool, site.slot, site.batch, scale=self.scale, sinks=sinks, backend=site.backend
+            q,
+            pool,
+            context.slot,
+            context.batch,
+            scale=self.scale,
+            sinks=sinks,
+            backend=context.backend,
         ).reshape(len(x), -1)
         if self.gate is not None:
-            out = (out * jax.nn.sigmoid(total(self.gate(x, site.backend)))).astype(out.dtype)
-        return Residual(hidden, self.out(out, site.backend)), pool
+            out = (out * jax.nn.sigmoid(sum_partials(self.gate(x, context.backend)))).astype(
+                out.dtype
+            )
+        return Residual(hidden, self.out(out, context.backend)), pool
 
 
 class KVWriter(nnx.Module):
@@ -144,6 +152,8 @@ class KVWriter(nnx.Module):
         self.norm = PreNorm(model, f"layers.{layer}.input_layernorm")
         self.kv = Projections(model, layer, "kv")
 
-    def __call__(self, residual: Residual, pool: Pool, site: Site) -> tuple[Hidden, Pool]:
-        hidden, _, features = self.kv.joined.after(self.norm(residual), site.backend)
-        return hidden, self.kv(features, pool, site)[1]
+    def __call__(
+        self, residual: Residual, pool: Pool, context: LayerContext
+    ) -> tuple[Hidden, Pool]:
+        hidden, _, features = self.kv.joined.after(self.norm(residual), context.backend)
+        return hidden, self.kv(features, pool, context)[1]

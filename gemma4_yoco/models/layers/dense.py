@@ -8,37 +8,37 @@ from jaxtyping import Array, Float
 
 from gemma4_yoco.compat import nnx
 from gemma4_yoco.models.config import ModelConfig
-from gemma4_yoco.models.weight_spec import Stored
+from gemma4_yoco.models.weight_spec import WeightSpec
 from gemma4_yoco.runtime import sharding
 from pallas_kernels import Backend
-from pallas_kernels.matmul.api import Terms, matmul, normed_matmul
+from pallas_kernels.matmul.api import PartialSums, matmul, normed_matmul
 from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.types import Normed, Residual
-from pallas_kernels.norm.xla import total
+from pallas_kernels.norm.xla import sum_partials
 from pallas_kernels.quantized import Quantized
 
 type Hidden = Float[Array, "tokens hidden"]
 
 
-def param(stored: Stored | Quantized) -> nnx.Param[Any]:
+def param(spec: WeightSpec | Quantized) -> nnx.Param[Any]:
     """A parameter that holds its description until the checkpoint fills it."""
-    return nnx.Param(stored)
+    return nnx.Param(spec)
 
 
-def matrix(name: str, outputs: int, inputs: int) -> Stored:
+def matrix(name: str, outputs: int, inputs: int) -> WeightSpec:
     """A projection's weight. It stays `[outputs, inputs]`, which decode reads fastest."""
-    return Stored.tensor(f"{name}.weight", outputs, inputs, std=inputs**-0.5)
+    return WeightSpec.tensor(f"{name}.weight", outputs, inputs, std=inputs**-0.5)
 
 
-def bias(name: str, *shape: int) -> Stored:
-    return Stored.tensor(name, *shape, std=0.05)
+def bias(name: str, *shape: int) -> WeightSpec:
+    return WeightSpec.tensor(name, *shape, std=0.05)
 
 
-def norm_scale(name: str, width: int, typical: float = 1.0, offset: float = 0.0) -> Stored:
-    stored = Stored.tensor(f"{name}.weight", width, mean=typical - offset, std=typical / 10)
+def norm_scale(name: str, width: int, typical: float = 1.0, offset: float = 0.0) -> WeightSpec:
+    spec = WeightSpec.tensor(f"{name}.weight", width, mean=typical - offset, std=typical / 10)
     # In bfloat16, adding the offset would round away most of what was stored.
-    return replace(stored, offset=offset, dtype="float32") if offset else stored
+    return replace(spec, offset=offset, dtype="float32") if offset else spec
 
 
 def norm_weight(name: str, width: int, offset: float = 0.0) -> nnx.Param[Any]:
@@ -49,27 +49,27 @@ class Linear(nnx.Module):
     """One product for one or more projections of the same input, their outputs side by side."""
 
     def __init__(
-        self, *weights: Stored, biases: Sequence[Stored] = (), quantizable: bool = True
+        self, *weights: WeightSpec, biases: Sequence[WeightSpec] = (), quantizable: bool = True
     ) -> None:
-        weight = replace(Stored.join(*weights), quantizable=quantizable)
+        weight = replace(WeightSpec.join(*weights), quantizable=quantizable)
         self.weight = param(weight)
-        self.shares_inputs = weight.division is not None and weight.division.axis == 1
-        self.bias = param(Stored.join(*biases)) if biases else None
+        self.shares_inputs = weight.shard_spec is not None and weight.shard_spec.axis == 1
+        self.bias = param(WeightSpec.join(*biases)) if biases else None
 
-    def __call__(self, x: Float[Array, "tokens inputs"] | Gated, backend: Backend) -> Terms:
+    def __call__(self, x: Float[Array, "tokens inputs"] | Gated, backend: Backend) -> PartialSums:
         return self._finished(matmul(x, self.weight.get_value(), backend=backend))
 
-    def after(self, x: Normed, backend: Backend) -> tuple[Hidden, Hidden, Terms]:
+    def after(self, x: Normed, backend: Backend) -> tuple[Hidden, Hidden, PartialSums]:
         """The residual's value, its norm, and the product of that."""
-        hidden, normed, terms = normed_matmul(x, self.weight.get_value(), backend=backend)
-        return hidden, normed, self._finished(terms)
+        hidden, normed, partials = normed_matmul(x, self.weight.get_value(), backend=backend)
+        return hidden, normed, self._finished(partials)
 
-    def _finished(self, terms: Terms) -> Terms:
+    def _finished(self, partials: PartialSums) -> PartialSums:
         if self.shares_inputs:
-            terms = sharding.summed(terms)
+            partials = sharding.all_reduce(partials)
         if self.bias is None:
-            return terms
-        return (total(terms) + self.bias[...]).astype(terms.dtype)[None]
+            return partials
+        return (sum_partials(partials) + self.bias[...]).astype(partials.dtype)[None]
 
 
 class PreNorm(nnx.Module):
@@ -94,9 +94,9 @@ class GatedMLP(nnx.Module):
         self, name: str, hidden: int, width: int, activation: Callable[[Array], Array]
     ) -> None:
         self.gate_up = Linear(
-            *(matrix(f"{name}.{part}_proj", width, hidden).divided() for part in ("gate", "up"))
+            *(matrix(f"{name}.{part}_proj", width, hidden).sharded() for part in ("gate", "up"))
         )
-        self.down = Linear(matrix(f"{name}.down_proj", hidden, width).divided(axis=1))
+        self.down = Linear(matrix(f"{name}.down_proj", hidden, width).sharded(axis=1))
         self.activation = activation
 
     def __call__(self, x: Normed, backend: Backend) -> Residual:

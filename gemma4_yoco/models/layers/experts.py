@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from gemma4_yoco.compat import nnx
-from gemma4_yoco.models.layers.attention import Site
+from gemma4_yoco.models.layers.attention import LayerContext
 from gemma4_yoco.models.layers.dense import Hidden, param
-from gemma4_yoco.models.weight_spec import Stored
+from gemma4_yoco.models.weight_spec import WeightSpec
 from gemma4_yoco.runtime import sharding
 from pallas_kernels.grouped_matmul.api import experts
 from pallas_kernels.matmul.xla import matmul
@@ -20,27 +20,27 @@ from pallas_kernels.quantized import MXFP4, MXFP4_BLOCK
 _E2M1_RMS = 2.9  # over its sixteen values
 
 
-def stack(name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False) -> Stored:
+def stack(
+    name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
+) -> WeightSpec:
     """A matrix for each expert. `transposed` says that the checkpoint has the inputs first."""
     shape = (inputs, outputs) if transposed else (outputs, inputs)
-    stored = Stored.tensor(name, count, *shape, std=inputs**-0.5)
-    return replace(stored, transposed=transposed, quantizable=True)
+    spec = WeightSpec.tensor(name, count, *shape, std=inputs**-0.5)
+    return replace(spec, transposed=transposed, quantizable=True)
 
 
 def packed_stack(name: str, count: int, outputs: int, inputs: int) -> MXFP4:
     shape = (count, outputs, inputs // MXFP4_BLOCK)
     exponent = 127 + math.log2(inputs**-0.5 / _E2M1_RMS)
-    blocks = Stored.tensor(f"{name}_blocks", *shape, MXFP4_BLOCK // 2, mean=127.5, std=73.5)
-    scales = Stored.tensor(f"{name}_scales", *shape, mean=exponent, std=0.5)
-    return jax.tree.map(
-        lambda stored: replace(stored, dtype="uint8"), MXFP4._make([blocks, scales])
-    )
+    blocks = WeightSpec.tensor(f"{name}_blocks", *shape, MXFP4_BLOCK // 2, mean=127.5, std=73.5)
+    scales = WeightSpec.tensor(f"{name}_scales", *shape, mean=exponent, std=0.5)
+    return jax.tree.map(lambda spec: replace(spec, dtype="uint8"), MXFP4._make([blocks, scales]))
 
 
 class Router(nnx.Module):
     """Gives each token's `k` best experts, and its softmax over those alone."""
 
-    def __init__(self, weight: Stored, k: int, bias: Stored | None = None) -> None:
+    def __init__(self, weight: WeightSpec, k: int, bias: WeightSpec | None = None) -> None:
         self.weight, self.k = param(weight), k
         self.bias = None if bias is None else param(bias)
 
@@ -59,14 +59,14 @@ class Experts(nnx.Module):
 
     def __init__(
         self,
-        gate_up: Stored | MXFP4,
-        down: Stored | MXFP4,
+        gate_up: WeightSpec | MXFP4,
+        down: WeightSpec | MXFP4,
         glu: Callable[[Array, Array], Array],
         *,
         interleaved: bool = False,
-        **biases: Stored,
+        **biases: WeightSpec,
     ) -> None:
-        gate_up, down, biases = jax.tree.map(Stored.divided, (gate_up, down, biases))
+        gate_up, down, biases = jax.tree.map(WeightSpec.sharded, (gate_up, down, biases))
         self.gate_up, self.down = param(gate_up), param(down)
         self.biases = nnx.Dict({name: param(bias) for name, bias in biases.items()})
         self.glu, self.interleaved = glu, interleaved
@@ -76,11 +76,11 @@ class Experts(nnx.Module):
         x: Hidden,
         chosen: Int[Array, "tokens k"],
         weights: Float[Array, "tokens k"],
-        site: Site,
+        context: LayerContext,
     ) -> Hidden:
         """Takes `site.occupied` rows, and returns all of the batch's."""
         # Padding chooses none, or a decode step would read its experts too.
-        real = jnp.arange(len(x)) < site.batch.query_starts[-1]
+        real = jnp.arange(len(x)) < context.batch.query_starts[-1]
         own = sharding.own_ids(chosen, self.down.get_value().shape[0])
         out = experts(
             x,
@@ -90,7 +90,9 @@ class Experts(nnx.Module):
             self.down.get_value(),
             self.glu,
             interleaved=self.interleaved,
-            backend=site.backend,
+            backend=context.backend,
             **{name: bias[...] for name, bias in self.biases.items()},
         )
-        return jnp.pad(sharding.summed(out[None])[0], ((0, site.batch.num_tokens - len(x)), (0, 0)))
+        return jnp.pad(
+            sharding.all_reduce(out[None])[0], ((0, context.batch.num_tokens - len(x)), (0, 0))
+        )

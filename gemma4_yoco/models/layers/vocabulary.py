@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from gemma4_yoco.compat import nnx
 from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.models.layers.dense import norm_weight, param
-from gemma4_yoco.models.weight_spec import Stored
+from gemma4_yoco.models.weight_spec import WeightSpec
 from gemma4_yoco.runtime import sharding
 from pallas_kernels.matmul.xla import matmul
 from pallas_kernels.norm.xla import rms_norm
@@ -22,7 +22,7 @@ class Vocabulary(nnx.Module):
     def __init__(self, config: ModelConfig, embedding_scale: float = 1.0) -> None:
         shape, std = (config.vocab_size, config.hidden_size), config.hidden_size**-0.5
         table, head = (
-            Stored.tensor(f"{name}.weight", *shape, std=std).divided()
+            WeightSpec.tensor(f"{name}.weight", *shape, std=std).sharded()
             for name in ("embed_tokens", "lm_head")
         )
         self.table, self.untied = param(table), None if config.tied_head else param(head)
@@ -46,5 +46,5 @@ class Vocabulary(nnx.Module):
         if len(x) == 1 and x.dtype != jnp.float32:
             # For one row and a float32 result, XLA would make a float32 copy of the matrix.
             x = jnp.pad(x, ((0, 7), (0, 0)))
-        logits = sharding.joined(matmul(x, weight[...], jnp.float32)[: len(hidden)])
+        logits = sharding.all_gather(matmul(x, weight[...], jnp.float32)[: len(hidden)])
         return logits if (cap := self.logit_cap) is None else cap * jnp.tanh(logits / cap)

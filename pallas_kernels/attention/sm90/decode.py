@@ -146,7 +146,7 @@ def _attend(
             scale = spans.scales[i] * math.log2(math.e)
 
             def add_block(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-                out, old_peak, totals = state
+                out, old_max, row_sums = state
                 block, k = block_at(step), ring.acquire(2 * step)
                 scores = hopper.product(k, q_smem.transpose((1, 0))) * scale
                 ring.release(2 * step)
@@ -154,11 +154,11 @@ def _attend(
                 age = iota(shape, 1) - (block * BLOCK - past + iota(shape, 0)) * per_token
                 visible = age >= 0 if window is None else (age >= 0) & (age < window * per_token)
                 scores = jnp.where(visible, scores, -jnp.inf)
-                peak = jnp.maximum(old_peak, scores.max(axis=0))
-                decay = jnp.exp2(old_peak - peak)
-                weights = jnp.exp2(scores - down(peak, BLOCK))
+                row_max = jnp.maximum(old_max, scores.max(axis=0))
+                decay = jnp.exp2(old_max - row_max)
+                weights = jnp.exp2(scores - down(row_max, BLOCK))
                 # A sum over keys crosses warps, so it is left for the end.
-                totals = totals * down(decay, BLOCK) + weights
+                row_sums = row_sums * down(decay, BLOCK) + weights
                 out *= down(decay, dim)
                 store_transposed(weights_smem, weights)
 
@@ -166,7 +166,7 @@ def _attend(
                 pl.when(keys.overhangs(block))(lambda: keys.scrub(v, block))
                 out = hopper.product(v.transpose((1, 0)), weights_smem.transpose((1, 0)), plus=out)
                 ring.release(2 * step + 1)
-                return out, peak, totals
+                return out, row_max, row_sums
 
             layout = plgpu.Layout.WGMMA
             empty = (
@@ -178,20 +178,22 @@ def _attend(
                 own = sinks_ref.at[pl.ds(div(head * finish.group, pairs) * pairs, pairs)]
                 sinks = plgpu.load(own, layout=layout.reduce(0), optimized=False)
             plgpu.barrier_wait(q_landed)
-            out, peak, totals = lax.fori_loop(0, steps, add_block, empty)
+            out, row_max, row_sums = lax.fori_loop(0, steps, add_block, empty)
 
-            total = totals.sum(axis=0)
+            row_sum = row_sums.sum(axis=0)
             if sinks_ref is not None:
-                total += sink_weight(sinks, peak)
-            total = jnp.where(total == 0, 1.0, total)  # no keys: `peak` alone makes the weight 0
-            out *= down(1 / total, dim)
+                row_sum += sink_weight(sinks, row_max)
+            row_sum = jnp.where(
+                row_sum == 0, 1.0, row_sum
+            )  # no keys: `row_max` alone makes the weight 0
+            out *= down(1 / row_sum, dim)
             if finish:  # q_smem is tiled, and a copy cannot take part of a tile
                 out = plgpu.layout_cast(out.astype(q.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
                 hopper.store_small(heads_smem.transpose((1, 0)), out)
                 plgpu.commit_smem()
                 means = heads_smem.at[pl.ds(rem(head * finish.group, pairs), finish.group)]
             else:
-                hopper.store_small(log_weights_ref.at[i, head, split], peak + jnp.log2(total))
+                hopper.store_small(log_weights_ref.at[i, head, split], row_max + jnp.log2(row_sum))
                 store_transposed(means := q_smem, out)
             plgpu.copy_smem_to_gmem(means, means_ref.at[i, head, split])
             plgpu.wait_smem_to_gmem(0)

@@ -107,16 +107,16 @@ def _as_a_product(
             plgpu.copy_gmem_to_smem(means.at[ours, channels], means_smem, landed)
             logs = plgpu.load(log_weights.at[ours, column], layout=per_row, optimized=False)
             logs = hopper.across(logs, SWIZZLE_ROWS)
-            peak = logs.max(axis=0)
-            weights = jnp.exp2(logs - hopper.down(peak, splits)).astype(out.dtype)
+            row_max = logs.max(axis=0)
+            weights = jnp.exp2(logs - hopper.down(row_max, splits)).astype(out.dtype)
             hopper.store_transposed(weights_smem, weights)
-            total = weights.astype(jnp.float32).sum(axis=0)
+            row_sum = weights.astype(jnp.float32).sum(axis=0)
             if sinks is not None:
-                total += sink_weight(sinks[head], peak)
+                row_sum += sink_weight(sinks[head], row_max)
 
             plgpu.barrier_wait(landed)
             weighted = hopper.product(means_smem.transpose((1, 0)), weights_smem.transpose((1, 0)))
-            mean = weighted / hopper.down(total, _CHANNELS)
+            mean = weighted / hopper.down(row_sum, _CHANNELS)
             hopper.store_small(target, mean.max(axis=1))
 
     return hopper.kernel(
@@ -138,8 +138,8 @@ def _as_a_product(
 
 
 def _mean(logs: Sequence[Array], vectors: Sequence[Array], sink: Array | None) -> Array:
-    peak = reduce(jnp.maximum, logs)
-    weights = [jnp.exp2(log - peak) for log in logs]
-    total = reduce(jnp.add, weights)
-    total += 0 if sink is None else sink_weight(sink, peak)
-    return reduce(jnp.add, map(jnp.multiply, weights, vectors)) / total
+    row_max = reduce(jnp.maximum, logs)
+    weights = [jnp.exp2(log - row_max) for log in logs]
+    row_sum = reduce(jnp.add, weights)
+    row_sum += 0 if sink is None else sink_weight(sink, row_max)
+    return reduce(jnp.add, map(jnp.multiply, weights, vectors)) / row_sum

@@ -36,8 +36,8 @@ _SCORES = (_ROWS, BLOCK)
 
 class _Softmax(NamedTuple):
     out: Float[Array, "rows width"]
-    peak: Float[Array, " rows"]  # the largest score so far, in units of log 2
-    total: Float[Array, " rows"]
+    row_max: Float[Array, " rows"]  # the largest score so far, in units of log 2
+    row_sum: Float[Array, " rows"]
 
 
 class _Queries(NamedTuple):
@@ -149,10 +149,10 @@ def attend(
                 step: Array, queries: _Queries, keys: Keys, block: Array, state: _Softmax
             ) -> _Softmax:
                 scores = _mask(score(step) * queries.scale, top, block * BLOCK, queries, window)
-                peak = jnp.maximum(state.peak, scores.max(axis=1))
-                decay = jnp.exp2(state.peak - peak)
-                weights = jnp.exp2(scores - lax.broadcast_in_dim(peak, _SCORES, [0]))
-                total = state.total * decay + weights.sum(axis=1)
+                row_max = jnp.maximum(state.row_max, scores.max(axis=1))
+                decay = jnp.exp2(state.row_max - row_max)
+                weights = jnp.exp2(scores - lax.broadcast_in_dim(row_max, _SCORES, [0]))
+                row_sum = state.row_sum * decay + weights.sum(axis=1)
                 out = state.out * lax.broadcast_in_dim(decay, state.out.shape, [0])
                 weights = weights.astype(q.dtype)
 
@@ -165,7 +165,7 @@ def attend(
 
                 out = hopper.product(weights, v.at[:, pl.ds(left, width)], plus=out)
                 ring.release(2 * step + 1)
-                return _Softmax(out, peak, total)
+                return _Softmax(out, row_max, row_sum)
 
             plgpu.copy_gmem_to_smem(q_ref.at[place], q_smem.at[wg], q_landed)
             plgpu.barrier_wait(q_landed)
@@ -175,13 +175,13 @@ def attend(
                 plgpu.layout_cast(jnp.full(_ROWS, MASKED, jnp.float32), per_row),
                 plgpu.layout_cast(jnp.zeros(_ROWS, jnp.float32), per_row),
             )
-            _, (out, peak, total) = for_each_block(add_block, empty)
+            _, (out, row_max, row_sum) = for_each_block(add_block, empty)
             if sinks is not None:
-                total += sink_weight(sinks[head], peak)
+                row_sum += sink_weight(sinks[head], row_max)
 
             if by_channel and not exchanges:
                 meet()  # the other may still be reading this half of the queries
-            out *= lax.broadcast_in_dim(1 / jnp.where(total == 0, 1.0, total), out.shape, [0])
+            out *= lax.broadcast_in_dim(1 / jnp.where(row_sum == 0, 1.0, row_sum), out.shape, [0])
             q_smem[wg] = out.astype(q.dtype)
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(q_smem.at[wg], out_ref.at[place])

@@ -24,7 +24,7 @@ from pallas_kernels.matmul.sm90.stream import Buffers, Combine, Stream
 from pallas_kernels.matmul.sm90.weights import TILE, Weights
 from pallas_kernels.norm import sm90 as norm
 from pallas_kernels.norm.types import Normed
-from pallas_kernels.norm.xla import total
+from pallas_kernels.norm.xla import sum_partials
 
 type Row = Float[Array, "1 inputs"] | Normed | Gated
 
@@ -107,4 +107,7 @@ def _activate(x: Gated, meanwhile: Callable[[], None]) -> norm.Row:
     block = x.block[0]
     meanwhile()
     factors = norm.load(x.factors.at[0, block])
-    return [x.activation(total(own)) * factor for factor, *own in zip(factors, *terms, strict=True)]
+    return [
+        x.activation(sum_partials(own)) * factor
+        for factor, *own in zip(factors, *terms, strict=True)
+    ]

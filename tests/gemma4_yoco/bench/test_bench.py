@@ -6,7 +6,7 @@ import pytest
 
 from gemma4_yoco import LLM
 from gemma4_yoco.bench import candidates, plots
-from gemma4_yoco.bench.timing import take_turns
+from gemma4_yoco.bench.timing import interleaved_medians
 from gemma4_yoco.checkpoint import open_checkpoint
 from gemma4_yoco.cli import main
 from gemma4_yoco.models import cost
@@ -74,23 +74,25 @@ def test_bench_times_each_setting_and_draws_them(capsys, tmp_path):
 
 def test_a_rehearsal_compiles_all_that_its_calls_need():
     llm = LLM("random:tiny", max_model_len=64, max_num_seqs=2, prefix_cache=False)
-    contender, calls = candidates.ours(llm, "page-major", True), [(1, 5, 1), (2, 12, 3)]
-    contender.rehearse(calls)
+    candidate, calls = candidates.ours(llm, "page-major", True), [(1, 5, 1), (2, 12, 3)]
+    candidate.precompile(calls)
     count = len(llm._engine.runner.programs)
     for batch, length, tokens in calls:
-        completions = contender.generate(np.ones((batch, length), int), tokens)
+        completions = candidate.generate(np.ones((batch, length), int), tokens)
         assert [len(c.token_ids) for c in completions] == [tokens] * batch
     assert len(llm._engine.runner.programs) == count
 
 
 def test_each_rival_follows_each_other_one_equally_often():
     order = []
-    medians = take_turns({name: lambda n=name: order.append(n) or len(order) for name in "abc"}, 2)
+    medians = interleaved_medians(
+        {name: lambda n=name: order.append(n) or len(order) for name in "abc"}, 2
+    )
     assert sorted(map("".join, pairwise([*order, "a"]))) == ["ab", "ac", "ba", "bc", "ca", "cb"]
     assert medians == {"a": 2.5, "b": 4, "c": 4}
 
 
 def test_a_quick_comparison_is_repeated_until_its_time_is_up():
     laps = count(1)
-    take_turns({"quick": lambda: next(laps)}, 1, seconds=0.05)
+    interleaved_medians({"quick": lambda: next(laps)}, 1, seconds=0.05)
     assert next(laps) > 10

@@ -6,7 +6,7 @@ import pytest
 from gemma4_yoco.checkpoint import open_checkpoint
 from gemma4_yoco.checkpoint.random_weights import _fill, random_array
 from gemma4_yoco.errors import CheckpointError
-from gemma4_yoco.models.weight_spec import Stored
+from gemma4_yoco.models.weight_spec import WeightSpec
 
 
 def values(stored):
@@ -60,14 +60,14 @@ def test_float32_and_bfloat16_models_have_the_same_weights():
 
 
 def test_an_element_is_the_same_however_its_tensor_is_sliced_or_joined():
-    a, b = Stored.tensor("a", 12, 10, std=1.0), Stored.tensor("b", 5, 10, mean=3.0, std=0.1)
+    a, b = WeightSpec.tensor("a", 12, 10, std=1.0), WeightSpec.tensor("b", 5, 10, mean=3.0, std=0.1)
     np.testing.assert_array_equal(values(a.slice(3, 7, axis=1)), values(a)[:, 3:7])
-    joined = values(Stored.join(b, a.slice(4, 9)))
+    joined = values(WeightSpec.join(b, a.slice(4, 9)))
     np.testing.assert_array_equal(joined, np.concatenate([values(b), values(a)[4:9]]))
 
 
 def test_weights_are_uniform_and_uncorrelated():
-    a, b = (values(Stored.tensor(name, 512, 512, mean=0.25, std=0.5)) for name in "ab")
+    a, b = (values(WeightSpec.tensor(name, 512, 512, mean=0.25, std=0.5)) for name in "ab")
     assert a.mean() == pytest.approx(0.25, abs=0.005)
     assert a.std() == pytest.approx(0.5, rel=0.01)
     assert np.abs(a - 0.25).max() == pytest.approx(0.5 * 3**0.5, rel=0.01)

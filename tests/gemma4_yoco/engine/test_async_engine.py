@@ -9,7 +9,7 @@ import pytest
 
 from gemma4_yoco import LLM, InputError, SamplingParams
 from gemma4_yoco.engine import memory
-from gemma4_yoco.engine.async_engine import Request, Service
+from gemma4_yoco.engine.async_engine import AsyncEngine, Request
 from kv_layout import Geometry
 from tests.gemma4_yoco.goldens import GOLDENS, GREEDY, assert_close, goldens_of, poisoned
 
@@ -27,10 +27,10 @@ def llm(request):
     # Room for one long sequence or a few short ones, and for their states.
     slots = sum(4 * geometry.page_bytes(g) for g in geometry.groups if g not in geometry.kv_groups)
     settings["kv_cache_bytes"] = memory.bytes_needed(geometry, 116, 1, 16) * 5 // 4 + slots
-    # Bursts of steps, as on a GPU.
-    with patch.multiple(memory, _TOKENS_PER_SLOT=8, default_burst=lambda *_: 3):
+    # Multi-step decode, as on a GPU.
+    with patch.multiple(memory, _TOKENS_PER_SLOT=8, default_decode_steps=lambda *_: 3):
         llm = LLM(roomy, kv_layout=MODELS[request.param], host_cache_bytes=2**20, **settings)
-    Service(llm).warm_up()
+    AsyncEngine(llm).warm_up()
     poisoned(llm)
     llm.goldens = goldens_of(request.param)
     return llm
@@ -39,7 +39,7 @@ def llm(request):
 @pytest.fixture
 def service(llm):
     llm._engine.scheduler.reset()
-    service = Service(llm)
+    service = AsyncEngine(llm)
     service.start()
     yield service
     service.stop()
@@ -73,7 +73,7 @@ def ids(tokens):
 
 
 def test_random_traffic_gives_each_request_what_it_gets_alone(llm, compilations):
-    rng, engine, task = np.random.default_rng(0), llm._engine, llm._generating(echo=True)
+    rng, engine, task = np.random.default_rng(0), llm._engine, llm._generate_task(echo=True)
     stems, jobs = rng.integers(256, size=(3, 80)), []
     for seed in range(40):
         own = rng.integers(256, size=rng.integers(4))
@@ -116,7 +116,7 @@ def test_random_traffic_gives_each_request_what_it_gets_alone(llm, compilations)
         expected = expected[: len(tokens)] if each in cancelled else expected
         assert ids(tokens) == ids(expected)
         assert_close([t.logprob for t in tokens], [t.logprob for t in expected])
-    stats = Service(llm).stats()
+    stats = AsyncEngine(llm).stats()
     assert stats.free_pages == stats.pages
     assert cancelled and stats.preemptions and stats.cached_tokens
     assert engine.scheduler.prefixes.host.nbytes

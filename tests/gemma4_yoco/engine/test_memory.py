@@ -35,9 +35,9 @@ def test_32k_tokens_of_e4b_hold_533_mib_not_1792():
         geometry, GIB, 131072, max_model_len=length, max_num_seqs=128, max_batch_tokens=8192
     )
     allocator = Allocator(geometry, limits.pages, length, 8192)
-    for fed in range(8192, length + 1, 8192):
-        allocator.extend("a", fed)
-        allocator.trim("a", fed)
+    for num_computed in range(8192, length + 1, 8192):
+        allocator.extend("a", num_computed)
+        allocator.trim("a", num_computed)
     held = {name: pages - allocator.free_pages(name) for name, pages in limits.pages.items()}
     assert memory.pool_bytes(geometry, held) == 532 * MIB
 

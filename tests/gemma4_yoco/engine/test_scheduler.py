@@ -21,7 +21,7 @@ from gemma4_yoco.engine.batching import Kind
 from gemma4_yoco.engine.core import Engine
 from gemma4_yoco.engine.scheduler import Scheduler
 from gemma4_yoco.engine.sequence import Sequence
-from gemma4_yoco.engine.step_fns import Choice
+from gemma4_yoco.engine.step_fns import Sampled
 from kv_layout import Geometry, Group, StateGroup
 from kv_layout.offload import Move, Offload, Restore
 
@@ -67,29 +67,33 @@ class Device:
             return None
         self.seen[step.shape.kind] += 1
         assert step.shape in self.shapes or replace_kind(step.shape) in self.shapes
-        self.seen[step.shape.kind, "burst"] += step.burst > 1
-        assert step.burst == 1 or not any(output.sequence.stepwise for output in step.outputs)
-        steps = [self.advance(step) for _ in range(step.burst)]
-        values = jax.tree.map(lambda *each: np.stack(each), *steps) if step.burst > 1 else steps[0]
+        self.seen[step.shape.kind, "multi-step"] += step.num_steps > 1
+        assert step.num_steps == 1 or not any(
+            output.sequence.single_step for output in step.outputs
+        )
+        steps = [self.advance(step) for _ in range(step.num_steps)]
+        values = (
+            jax.tree.map(lambda *each: np.stack(each), *steps) if step.num_steps > 1 else steps[0]
+        )
         return lambda: values
 
     def advance(self, step):
-        batch, fed = step.batch, {}
+        batch, results = step.batch, {}
         assert batch.query_lens.max() <= batch.max_query_len
         assert batch.query_lens[: batch.decoding].max(initial=0) <= 1
         for i in np.flatnonzero(batch.query_lens):
             rows = {name: table[i] for name, table in batch.page_tables.items()}
             if i < len(step.slots):
-                fed[i] = self.decode(rows, step.slots[i], batch.context_lens[i], step)
+                results[i] = self.decode(rows, step.slots[i], batch.context_lens[i], step)
             else:
-                fed[i] = self.prefill(rows, batch, i), 0
+                results[i] = self.prefill(rows, batch, i), 0
 
         decodes, outputs = np.count_nonzero(batch.query_lens[: len(step.slots)]), step.outputs
         assert sum(o.stop - o.start for o in outputs) <= decodes + self.max_rows
         new = np.zeros((len(outputs), 1 + self.limits.draft_tokens), int)
-        chosen = Choice(new, None, accepted=np.zeros(len(outputs), int))
+        chosen = Sampled(new, None, accepted=np.zeros(len(outputs), int))
         for i, output in enumerate(outputs):
-            tokens, accepted = fed[step.rows.sequences[i]]
+            tokens, accepted = results[step.rows.sequences[i]]
             assert (output.number, step.rows.counts[i]) == (i, output.stop - output.start)
             assert step.rows.counts[: i + 1].sum() == output.place.stop
             if output.chooses:
@@ -107,7 +111,7 @@ class Device:
 
     def decode(self, rows, slot, bound, step):
         tokens, kind = self.history[slot][:bound], step.shape.kind
-        assert step.burst == 1 or tokens == self.history[slot]  # no step of a burst is wasted
+        assert step.num_steps == 1 or tokens == self.history[slot]  # none is wasted
         past, room = len(tokens) - 1, min(bound - len(tokens), self.limits.draft_tokens)
         room = room if kind is Kind.DRAFT else 0
         accepted = int(self.rng.integers(room + 1))
@@ -143,7 +147,7 @@ class Device:
         count = 1 + values.chosen.accepted[output.number] if output.chooses else 0
         for token in values.chosen.tokens[output.number, :count]:
             sequence.append(token)
-        return sequence.known > sequence.length
+        return sequence.num_tokens > sequence.length
 
 
 def replace_kind(shape):
@@ -167,7 +171,7 @@ def simulate(geometry, spare, seed, **features):
         prompt[rng.integers(2 * size) :] ^= 1
         first = int(rng.integers(size)) if rng.random() < 0.2 else size - 1
         coming.append(Sequence(prompt, first, int(rng.integers(size, MAX_LEN)), first))
-        coming[-1].stepwise = size % 8 == 0
+        coming[-1].single_step = size % 8 == 0
     sequences, cancelled = coming[:], set()
 
     def poll():
@@ -183,10 +187,10 @@ def simulate(geometry, spare, seed, **features):
 
     for sequence in sequences:
         tokens, rows = tuple(sequence.tokens.tolist()), device.rows.get(sequence, [])
-        for position in range(sequence.prompt_len, sequence.known):
+        for position in range(sequence.prompt_len, sequence.num_tokens):
             assert tokens[position] == following(tokens[:position])
         if sequence not in cancelled:
-            assert sequence.known == sequence.length + 1
+            assert sequence.num_tokens == sequence.length + 1
             assert rows == list(range(sequence.owner, sequence.prompt_len - 1))
     allocator = engine.scheduler.allocator
     assert {name: allocator.free_pages(name) for name in limits.pages} == limits.pages
@@ -213,10 +217,19 @@ def geometry_of(kind, window=5, page_size=2):
     max_batch_tokens=st.sampled_from([1, 5, 16, 18, 100]),
     caching=st.sampled_from([(False, 0), (True, 0), (True, 100), (True, 3000)]),
     drafts=st.sampled_from([0, 0, 1, 4]),
-    burst=st.sampled_from([1, 3, 8]),
+    decode_steps=st.sampled_from([1, 3, 8]),
 )
 def test_every_sequence_reads_its_own_past_and_every_page_comes_back(
-    kind, window, page_size, spare, seed, max_num_seqs, max_batch_tokens, caching, drafts, burst
+    kind,
+    window,
+    page_size,
+    spare,
+    seed,
+    max_num_seqs,
+    max_batch_tokens,
+    caching,
+    drafts,
+    decode_steps,
 ):
     simulate(
         geometry_of(kind, window, page_size),
@@ -227,7 +240,7 @@ def test_every_sequence_reads_its_own_past_and_every_page_comes_back(
         prefix_cache=caching[0],
         host_cache_bytes=caching[1],
         draft_tokens=0 if kind == "recurrent" else drafts,
-        burst=burst,
+        decode_steps=decode_steps,
     )
 
 
@@ -236,17 +249,17 @@ def test_a_last_token_that_drafts_reached_early_is_not_published_as_fed():
     assert simulate(geometry_of("plain"), 0, 208, **features)["cached_tokens"]
 
 
-def test_a_burst_of_drafts_fits_a_sliding_table_that_is_sized_for_small_steps():
-    features = {"max_num_seqs": 1, "max_batch_tokens": 6, "draft_tokens": 1, "burst": 8}
-    assert simulate(geometry_of("sliding", 3, 1), 0, 0, **features)[Kind.DRAFT, "burst"]
+def test_multi_step_drafts_fit_a_sliding_table_that_is_sized_for_small_steps():
+    features = {"max_num_seqs": 1, "max_batch_tokens": 6, "draft_tokens": 1, "decode_steps": 8}
+    assert simulate(geometry_of("sliding", 3, 1), 0, 0, **features)[Kind.DRAFT, "multi-step"]
 
 
 @pytest.mark.parametrize(
     ("decoding", "own"),
     [
         ({"draft_tokens": 2}, (Kind.DRAFT, "accepted")),
-        ({"draft_tokens": 1, "burst": 2}, ((Kind.DRAFT, "burst"), "accepted")),
-        ({"burst": 4}, ((Kind.DECODE, "burst"),)),
+        ({"draft_tokens": 1, "decode_steps": 2}, ((Kind.DRAFT, "multi-step"), "accepted")),
+        ({"decode_steps": 4}, ((Kind.DECODE, "multi-step"),)),
     ],
 )
 def test_the_simulation_meets_every_event(decoding, own):

@@ -8,7 +8,7 @@ import pytest
 from gemma4_yoco import init_cache, load, prefill
 from gemma4_yoco.checkpoint import open_checkpoint, presets
 from gemma4_yoco.engine import memory
-from gemma4_yoco.engine.model_runner import Runner
+from gemma4_yoco.engine.model_runner import ModelRunner
 from gemma4_yoco.engine.scheduler import Scheduler
 from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.models import forward, partition
@@ -48,8 +48,8 @@ class Abstract:
 
     def compile(self, *steps, fast_prefill=True):
         """What the engine would run for these steps."""
-        limits = memory.Limits(1, 1, 1, dict.fromkeys(self.cache.pools, 1), burst=2)
-        runner = Runner(self.model, None, self.geometry, limits, Backend.XLA, fast_prefill)
+        limits = memory.Limits(1, 1, 1, dict.fromkeys(self.cache.pools, 1), decode_steps=2)
+        runner = ModelRunner(self.model, None, self.geometry, limits, Backend.XLA, fast_prefill)
         runner = runner.understudy()
         runner.cache = self.cache
         with runner.programs.rehearsal():

@@ -16,7 +16,8 @@ SETTINGS = {"dtype": "float32", "max_model_len": 64, "max_num_seqs": 1, "prefix_
 SCORE_WITHOUT_TRACING = f"""
 import json, sys, jax
 from gemma4_yoco import LLM
-from gemma4_yoco.engine import programs, shelf
+from gemma4_yoco.engine import programs
+from gemma4_yoco.runtime import executable_cache
 jax.config.update("jax_compilation_cache_dir", sys.argv[2])
 executable_cache._lowers_quickly = lambda: False
 if sys.argv[3] == "warm":
@@ -27,12 +28,12 @@ print(json.dumps(LLM(sys.argv[1], **{SETTINGS}).score([1, 2, 3])))
 
 @pytest.fixture
 def traced(tmp_path, monkeypatch):
-    """A list that grows with each program that is traced, with a shelf in `tmp_path`."""
+    """A list that grows with each program that is traced, with a cache in `tmp_path`."""
     names, jitted = [], programs._jitted
     monkeypatch.setattr(
-        executable_cache.Shelf,
+        executable_cache.ExecutableCache,
         "beside_jax_cache",
-        lambda _, owner: executable_cache.Shelf(tmp_path, owner),
+        lambda _, owner: executable_cache.ExecutableCache(tmp_path, owner),
     )
     monkeypatch.setattr(
         programs, "_jitted", lambda f, *a: names.append(f.__name__) or jitted(f, *a)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gemma4_yoco import LLM
-from gemma4_yoco.sampling.logits_processors import Steering, steer
+from gemma4_yoco.sampling.logits_processors import LogitsProcessors, process_logits
 from tests.gemma4_yoco.goldens import GOLDENS, GREEDY, goldens_of
 
 
@@ -23,7 +23,7 @@ def test_penalties_and_masks_are_the_plain_maths():
     penalties = np.array([[0.5, 0, -2], [0, 0.25, 1], [1, 1.5, 0.5]], np.float32)
     prompts, lengths, allowed = np.array([3, 1, 8]), np.array([20, 9, 8]), rng.random((3, 64)) < 0.8
     words = np.packbits(allowed, axis=1, bitorder="little").view(np.uint32)
-    steered = steer(logits, Steering(*penalties, prompts, words), tokens, lengths)
+    steered = process_logits(logits, LogitsProcessors(*penalties, prompts, words), tokens, lengths)
     for i, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
         past = tokens[i, :prompt].tolist(), tokens[i, prompt:length].tolist()
         expected = np.where(allowed[i, :40], penalised(logits[i], *past, *penalties[:, i]), -np.inf)

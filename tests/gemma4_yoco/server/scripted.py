@@ -1,4 +1,4 @@
-"""A stand-in for `Service` whose model says what a test tells it to, and a server around it."""
+"""A stand-in for `AsyncEngine` whose model says what a test tells it to, and a server around it."""
 
 import http.client
 import json

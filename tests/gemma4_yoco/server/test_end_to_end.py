@@ -11,7 +11,7 @@ import jsonschema
 import pytest
 
 from gemma4_yoco.bench.client import Client
-from gemma4_yoco.server.vocabulary import Vocabulary
+from gemma4_yoco.server.vocabulary import TokenTable
 from gemma4_yoco.text import load_tokenizer
 from scripts.bench.soak import soak
 from tests.gemma4_yoco.server.scripted import Running
@@ -45,7 +45,7 @@ def test_a_prompt_scores_as_it_did_when_it_was_generated(real):
     first, again = (real.complete(prompt, max_tokens=1, **fields) for _ in range(2))
     assert again.usage.prompt_tokens_details.cached_tokens == 32
 
-    vocabulary = Vocabulary(load_tokenizer(None, None), 512, [1])
+    vocabulary = TokenTable(load_tokenizer(None, None), 512, [1])
     [spelling] = first.choices[0].logprobs.tokens
     [token] = (i for i in range(512) if vocabulary.spelling(i) == spelling)
     echoed = real.complete([*prompt, token], max_tokens=0, echo=True, **fields).choices[0].logprobs

@@ -10,11 +10,11 @@ from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.server.grammar import Grammar
 from gemma4_yoco.server.protocol import ChatRequest
 from gemma4_yoco.server.tools import CallReader, Tools
-from gemma4_yoco.server.vocabulary import Vocabulary
+from gemma4_yoco.server.vocabulary import TokenTable
 from tests.gemma4_yoco.server.scripted import EOS, allowed
 from tests.gemma4_yoco.text.families import GEMMA
 
-VOCABULARY = Vocabulary(GEMMA, 300, [EOS])
+VOCABULARY = TokenTable(GEMMA, 300, [EOS])
 TELLING = GEMMA.encode_rendered('<|"|>"\\{}[],:1a')  # drawn more often than the other tokens
 TEXT, NUMBER = {"type": "string"}, {"type": "number"}
 TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#/$defs/t"}}}}

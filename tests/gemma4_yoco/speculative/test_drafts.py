@@ -61,11 +61,11 @@ def test_an_assistants_logits_are_transformers(plain, name):
 @pytest.mark.slow
 def test_the_engine_and_generate_hand_the_assistant_the_same_past(plain, monkeypatch):
     """Wrong inputs would change no token, and only make drafts worse. So look at the drafts."""
-    seen, agreed = [], verify.agreed
+    seen, num_accepted = [], verify.num_accepted
 
     def spy(drafts, tokens):
         jax.debug.callback(lambda rows: seen.append(rows[0].tolist()), drafts, ordered=True)
-        return agreed(drafts, tokens)
+        return num_accepted(drafts, tokens)
 
     monkeypatch.setattr(verify, "agreed", spy)
     folder, golden, options = GOLDENS / "assistant-centroids", ALL[2], {"num_draft_tokens": 3}
@@ -86,13 +86,13 @@ def test_the_engine_and_generate_hand_the_assistant_the_same_past(plain, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("layout", "k", "burst"),
+    ("layout", "k", "decode_steps"),
     [("page-major", 2, 3), pytest.param("layer-major", 5, 1, marks=pytest.mark.slow)],
 )
 def test_greedy_tokens_stay_when_none_some_and_all_drafts_are_right(
-    plain, monkeypatch, layout, k, burst
+    plain, monkeypatch, layout, k, decode_steps
 ):
-    monkeypatch.setattr(memory, "default_burst", lambda *_: burst)
+    monkeypatch.setattr(memory, "default_decode_steps", lambda *_: decode_steps)
     golden = ALL[1]  # of 7 tokens, so that the window fills on the way
     [expected] = plain.generate(golden.prompt, LONG)
     assert expected.token_ids[:12] == golden.greedy.tolist()
@@ -114,7 +114,7 @@ def test_greedy_tokens_stay_when_none_some_and_all_drafts_are_right(
     monkeypatch.setattr(Scheduler, "confirm", spy)
     options = {"draft": "ngram", "num_draft_tokens": k, "kv_layout": layout}
     llm = poisoned(LLM(plain, **options, **SETTINGS))
-    assert llm._engine.limits.burst == burst
+    assert llm._engine.limits.decode_steps == decode_steps
     [completion] = llm.generate(golden.prompt, LONG)
     assert counts[0] and counts[1] and counts[k]
     assert completion.token_ids == expected.token_ids
@@ -142,7 +142,7 @@ def test_greedy_tokens_stay_when_none_some_and_all_drafts_are_right(
 def test_ngram_drafts_change_no_token_in_a_crowd(monkeypatch):
     settings = SETTINGS | {"max_num_seqs": 2, "max_batch_tokens": 32, "dtype": "float32"}
     plain = LLM(GOLDENS / "llama", **settings)
-    monkeypatch.setattr(memory, "default_burst", lambda *_: 3)
+    monkeypatch.setattr(memory, "default_decode_steps", lambda *_: 3)
     prompts = [golden.prompt for golden in goldens_of("llama")]
     drawn = replace(LONG, temperature=1, top_k=2, seed=1, logprobs=2)
     params = [LONG, drawn, replace(LONG, max_tokens=9, repetition_penalty=2), LONG]
@@ -276,7 +276,7 @@ def test_a_step_with_a_published_assistant_lowers_for_cuda(size):
     tables = ring_tables(geometry, 1, 4096, 16)
     cache = jax.eval_shape(lambda: Cache.zeros(geometry, dict.fromkeys(tables, 256)))
     hidden = jnp.zeros((1, model.config.hidden_size), "bfloat16")
-    past = verify.Past(np.zeros((1, 4096), np.int32), ints, hidden)
+    past = verify.TokenState(np.zeros((1, 4096), np.int32), ints, hidden)
     step = jax.jit(partial(verify.speculate, k=4, backend=Backend.MOSAIC))
     traced = step.trace(model, assistant, cache, tables, past, ints, Sampling.of((), 1))
     assert "@mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
