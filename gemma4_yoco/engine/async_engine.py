@@ -14,7 +14,7 @@ from gemma4_yoco.sampling.validation import params_for
 if TYPE_CHECKING:
     from gemma4_yoco.llm import LLM
 
-__all__ = ["Constraint", "Request", "AsyncEngine", "Stats", "Token"]
+__all__ = ["AsyncEngine", "Constraint", "Request", "Stats", "Token"]
 
 logger = logging.getLogger("gemma4_yoco")
 

@@ -8,9 +8,9 @@ import pytest
 
 from gemma4_yoco import LLM, init_cache, load, prefill
 from gemma4_yoco.checkpoint import open_checkpoint, stream
-from gemma4_yoco.engine import memory
 from gemma4_yoco.errors import SettingError
 from gemma4_yoco.models.registry import weight_bytes
+from gemma4_yoco.runtime import device
 from tests.gemma4_yoco.goldens import (
     GOLDENS,
     TOLERANCE,
@@ -65,7 +65,7 @@ def test_weights_are_quantised_a_block_at_a_time(monkeypatch):
 
 def test_a_model_that_fits_only_in_fp8_is_refused_with_that_advice(monkeypatch):
     size = weight_bytes(open_checkpoint(GOLDENS / "llama3").config, "float32")
-    monkeypatch.setattr(memory, "free_device_bytes", lambda *_: size)
+    monkeypatch.setattr(device, "free_device_bytes", lambda *_: size)
     for opener in (load, LLM):
         with pytest.raises(SettingError, match=r'the weights take .* quantization="fp8"'):
             opener(GOLDENS / "llama3", dtype="float32")
