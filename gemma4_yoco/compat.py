@@ -1,13 +1,26 @@
-"""Flax NNX, imported so that it works on every JAX that is supported.
+"""The private parts of JAX that this package reads or patches, apart from `runtime.dispatch`'s.
 
-Flax 0.12.12 and older import a private table of pytree types, which JAX 0.12.2 does not have. They
-only ask whether a type is in it, so they are given a stand-in that asks JAX.
+Each has an answer for a JAX that lacks it. Import `nnx` from here, since Flax needs a patch.
 """
 
-import jax
-from jax._src import tree_util
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["nnx"]
+import jax
+
+if TYPE_CHECKING:
+    from flax import nnx
+
+__all__ = ["backends_are_initialized", "nnx"]
+
+
+def backends_are_initialized() -> bool:
+    """Whether JAX has opened its devices, and so read its memory settings. True if it won't say."""
+    try:
+        from jax._src.xla_bridge import backends_are_initialized
+    except ImportError:
+        return True
+    return backends_are_initialized()
 
 
 class _PytreeTypes:
@@ -15,6 +28,23 @@ class _PytreeTypes:
         return jax.tree_util.is_tree_node(kind)
 
 
-vars(tree_util).setdefault("_registry", _PytreeTypes())
+def _restore_pytree_table() -> None:
+    """Flax 0.12.12 and older import a private table of pytree types, which JAX 0.12.2 lacks.
 
-from flax import nnx  # noqa: E402
+    They only ask whether a type is in it, so they get a stand-in that asks JAX.
+    """
+    try:
+        from jax._src import tree_util
+    except ImportError:
+        return  # a Flax that works with this JAX does not look there
+    vars(tree_util).setdefault("_registry", _PytreeTypes())
+
+
+def __getattr__(name: str) -> Any:
+    """Imports Flax on first use."""
+    if name != "nnx":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module("flax.nnx")
+
+
+_restore_pytree_table()
