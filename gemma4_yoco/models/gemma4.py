@@ -21,9 +21,8 @@ from gemma4_yoco.models.layers.dense import (
     param,
 )
 from gemma4_yoco.models.layers.experts import Experts, Router, stack
-from gemma4_yoco.models.layers.vocabulary import Vocabulary
+from gemma4_yoco.models.layers.vocabulary import Vocabulary, scaled_lookup
 from gemma4_yoco.models.weight_spec import WeightSpec
-from gemma4_yoco.runtime import sharding
 from kv_layout import Pool
 from pallas_kernels import Backend
 from pallas_kernels.matmul.gated import Gated
@@ -55,8 +54,7 @@ class PerLayerInputs(nnx.Module):
         self, tokens: Int[Array, " tokens"], embedded: Hidden, backend: Backend
     ) -> Float[Array, "tokens layers*size"]:
         shape = (len(tokens), -1, self.size)
-        rows = sharding.lookup(self.table[...], tokens)
-        looked_up = rows.reshape(shape).astype(jnp.float32) * self.size**0.5
+        looked_up = scaled_lookup(self.table[...], tokens, self.size**0.5).reshape(shape)
         projected = sum_partials(self.projection(embedded, backend)).reshape(shape)
         projected = rms_norm(projected * embedded.shape[-1] ** -0.5, self.norm[...], self.eps)
         return ((looked_up + projected) * 0.5**0.5).astype(embedded.dtype).reshape(len(tokens), -1)

@@ -4,8 +4,9 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Float32, Int
 
 from gemma4_yoco.compat import nnx
 from gemma4_yoco.models.config import ModelConfig
@@ -14,6 +15,17 @@ from gemma4_yoco.models.weight_spec import WeightSpec
 from gemma4_yoco.runtime import sharding
 from pallas_kernels.matmul.xla import matmul
 from pallas_kernels.norm.xla import rms_norm
+
+
+def scaled_lookup(
+    table: Float[Array, "vocab width"], tokens: Int[Array, " tokens"], scale: float
+) -> Float32[Array, "tokens width"]:
+    """Embeddings times a scale that is first rounded to the table's dtype, as in transformers.
+
+    In bfloat16, Gemma 4 31B's scale is therefore 73.5 and not 73.32.
+    """
+    rounded = float(np.float32(scale).astype(table.dtype))
+    return sharding.lookup(table, tokens).astype(jnp.float32) * rounded
 
 
 class Vocabulary(nnx.Module):
@@ -34,8 +46,8 @@ class Vocabulary(nnx.Module):
         return jax.tree.map(lambda x: sharding.along(0) if x.ndim == 2 else PartitionSpec(), self)
 
     def embed(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
-        rows = sharding.lookup(self.table[...], tokens)
-        return (rows.astype(jnp.float32) * self.embedding_scale).astype(rows.dtype)
+        rows = scaled_lookup(self.table[...], tokens, self.embedding_scale)
+        return rows.astype(self.table.dtype)
 
     def normed(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows hidden"]:
         return rms_norm(hidden, self.norm[...], self.eps).astype(self.table.dtype)
