@@ -1,13 +1,49 @@
 """The special ids and sampling settings that a checkpoint's authors chose."""
 
 import json
+import logging
 import math
 import re
+from functools import cache
 from pathlib import Path
 
 from gemma4_yoco.checkpoint.fields import Fields
 from gemma4_yoco.sampling.params import GenerationDefaults
 
+logger = logging.getLogger("gemma4_yoco")
+
+# Fields that change what transformers generates and have no effect here, with their neutral values.
+_NOT_APPLIED = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "constraints": [],
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": [],
+    "forced_bos_token_id": None,
+    "forced_decoder_ids": [],
+    "forced_eos_token_id": None,
+    "guidance_scale": 1,
+    "max_time": None,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beam_groups": 1,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "penalty_alpha": 0,
+    "remove_invalid_values": False,
+    "sequence_bias": [],
+    "stop_strings": [],
+    "token_healing": False,
+    "top_h": None,
+    "typical_p": 1,
+    "watermarking_config": None,
+}
 _ADDED_TOKENS = re.compile(r'"added_tokens"\s*:\s*(?=\[)')
 
 
@@ -29,6 +65,17 @@ def parse_generation(generation: Fields, tokenizer: Fields, *configs: Fields) ->
         top_p=setting("top_p", 1),
         min_p=setting("min_p", 1),
     )
+
+
+def warn_of_unapplied(settings: Fields) -> None:
+    """Names the fields with which transformers would generate other text, once for each file."""
+    if names := [k for k, off in _NOT_APPLIED.items() if settings.get(k) not in (None, off)]:
+        _warn_once(f"{settings.file} sets {', '.join(names)}, which gemma4-yoco does not apply")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
 
 
 def _tokenizer_eos(tokenizer: Fields) -> set[int]:

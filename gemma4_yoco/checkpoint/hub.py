@@ -1,31 +1,98 @@
-"""Downloads from the Hugging Face Hub into its cache. A cached model opens offline."""
+"""Downloads from the Hugging Face Hub into its cache. A cached model opens offline.
 
+Offline, a branch or tag means the commit that the cache's `refs/<revision>` names. The hub's client
+moves that ref on any download by name, even of a config alone. So files are downloaded by commit,
+and a ref moves only when the new commit's weights are in the cache.
+"""
+
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import huggingface_hub
 from huggingface_hub import errors, logging
 from huggingface_hub.utils import disable_progress_bars
 
-from gemma4_yoco.checkpoint.safetensors_files import INDEX, TOKENIZER_FILES
+from gemma4_yoco.checkpoint.safetensors_files import (
+    ADAPTER_CONFIG,
+    INDEX,
+    TOKENIZER_FILES,
+    weight_files,
+)
 from gemma4_yoco.errors import CheckpointError
 
-_SMALL_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES, INDEX]
+_SMALL_FILES = ["config.json", "generation_config.json", ADAPTER_CONFIG, *TOKENIZER_FILES, INDEX]
+_DEFAULT_BRANCH = "main"
+_TIMEOUT_SECONDS = 10
 
 
-def fetch_small_files(repo: str) -> Path:
-    """The folder of the repository's current commit, with all that is needed but the weights."""
-    with _hub_call(repo, progress=False):
-        return Path(str(huggingface_hub.snapshot_download(repo, allow_patterns=_SMALL_FILES)))
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a repository, in the hub's cache."""
+
+    repo: str
+    revision: str  # the branch, tag or commit that was asked for
+    folder: Path
+
+    @classmethod
+    def fetch(cls, repo: str, revision: str | None) -> Self:
+        """Downloads all that is needed but the weights."""
+        subject = repo if revision is None else f"{repo} at revision {revision!r}"
+        revision = revision or _DEFAULT_BRANCH
+        with _hub_call(subject, progress=False):
+            snapshot = cls(repo, revision, _small_files(repo, revision))
+        if not snapshot._ref.exists():
+            snapshot._move_ref()
+        return snapshot
+
+    @property
+    def commit(self) -> str:
+        return self.folder.name
+
+    def fetch_weights(self, *, progress: bool) -> None:
+        for file in weight_files(self.folder):
+            if not (self.folder / file).exists():
+                with _hub_call(f"{self.repo}/{file}", progress=progress):
+                    huggingface_hub.hf_hub_download(self.repo, file, revision=self.commit)
+        self._move_ref()
+
+    @property
+    def _ref(self) -> Path:
+        return self.folder.parents[1] / "refs" / self.revision
+
+    def _move_ref(self) -> None:
+        if self.revision == self.commit:
+            return
+        with suppress(OSError):  # a read-only cache still serves its files
+            if not self._ref.exists() or self._ref.read_text() != self.commit:
+                self._ref.parent.mkdir(parents=True, exist_ok=True)
+                scratch = self.folder.parents[1] / f".{uuid.uuid4().hex}.ref"
+                scratch.write_text(self.commit)
+                scratch.replace(self._ref)  # so that no reader sees an empty ref
 
 
-def fetch_weights(repo: str, folder: Path, files: list[str], *, progress: bool) -> None:
-    for file in files:
-        if not (folder / file).exists():
-            with _hub_call(f"{repo}/{file}", progress=progress):
-                # The folder is named for its commit. Weights must come from the config's.
-                huggingface_hub.hf_hub_download(repo, file, revision=folder.name)
+def _small_files(repo: str, revision: str) -> Path:
+    """Their folder: of the revision's commit on the hub or, failing that, in the cache."""
+
+    def download(revision: str | None, *, offline: bool) -> Path:
+        folder = huggingface_hub.snapshot_download(
+            repo, revision=revision, allow_patterns=_SMALL_FILES, local_files_only=offline
+        )
+        return Path(str(folder))
+
+    try:
+        info = huggingface_hub.HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+    except errors.RevisionNotFoundError:
+        raise
+    except Exception as failure:  # the HTTP client's own errors, whose types vary by release
+        try:
+            return download(revision, offline=True)
+        except errors.LocalEntryNotFoundError as miss:
+            raise miss from failure
+    return download(info.sha, offline=False)
 
 
 @contextmanager
@@ -49,6 +116,8 @@ def _explain(error: BaseException) -> str:
     status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
     if isinstance(cause, errors.GatedRepoError) or status == 403:
         return "is gated or forbidden: ask for access on the hub, then run `hf auth login`"
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return "is not on the hub: the repository has no such branch, tag or commit"
     if isinstance(cause, errors.RemoteEntryNotFoundError):
         return "is not on the hub (weights are read from safetensors only)"
     if status in (401, 404):

@@ -35,11 +35,15 @@ def load(
     model: str | os.PathLike[str],
     dtype: DTypeLike = "auto",
     *,
+    revision: str | None = None,
     quantization: str | None = None,
     tensor_parallel: int | Mesh = 1,
 ) -> Model:
-    """Puts a hub id's, a folder's or a `random:<preset>`'s weights on the device, or devices."""
-    checkpoint = open_checkpoint(model, quantization=quantization)
+    """Puts a hub id's, a folder's or a `random:<preset>`'s weights on the device, or devices.
+
+    `revision` is a branch, tag or commit of a hub id.
+    """
+    checkpoint = open_checkpoint(model, revision=revision, quantization=quantization)
     dtype = resolve_dtype(dtype, checkpoint)
     mesh = partition.mesh_for(checkpoint.config, tensor_parallel)
     device.bytes_left(weight_bytes(checkpoint.config, dtype, sharding.size_of(mesh)), mesh=mesh)

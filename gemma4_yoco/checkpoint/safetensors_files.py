@@ -16,6 +16,7 @@ from gemma4_yoco.models.weight_spec import Part
 _SINGLE = "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",

@@ -15,12 +15,13 @@ from jax.typing import DTypeLike
 from rich.console import Console
 from rich.progress import track
 
-from gemma4_yoco.checkpoint import converted, hub, safetensors_files
+from gemma4_yoco.checkpoint import converted, safetensors_files
 from gemma4_yoco.checkpoint.fields import Fields
 from gemma4_yoco.checkpoint.fingerprint import fingerprinter
-from gemma4_yoco.checkpoint.generation import parse_generation
+from gemma4_yoco.checkpoint.generation import parse_generation, warn_of_unapplied
 from gemma4_yoco.checkpoint.hf_config import parse_config, text_fields
 from gemma4_yoco.checkpoint.hf_config.assistant import parse as parse_assistant
+from gemma4_yoco.checkpoint.hub import Snapshot
 from gemma4_yoco.checkpoint.inventory import HEAD, check_tied, match_tensors
 from gemma4_yoco.checkpoint.presets import ASSISTANTS, GENERATION, PRESETS
 from gemma4_yoco.checkpoint.random_weights import random_array
@@ -35,6 +36,7 @@ from gemma4_yoco.sampling.params import GenerationDefaults
 from pallas_kernels.quantized import FP8
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
+_REVISION = re.compile(r"[^\s./][^\s/]*(/[^\s./][^\s/]*)*")  # as in Git, no part starts with a dot
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,20 @@ class Checkpoint:
     generation: GenerationDefaults
     dtype: str | None  # of the stored weights, as config.json names it
     folder: Path | None  # holds the tokenizer and chat template, if any; None for a preset
-    on_hub: bool  # `folder` is in the hub's cache, and may not have the weights yet
+    snapshot: Snapshot | None  # if `folder` is in the hub's cache, and may lack the weights so far
     progress: bool
     config_json: Mapping[str, Any] = field(compare=False, repr=False)
     generation_json: Mapping[str, Any] = field(compare=False, repr=False)
     manifest: Fields | None = field(compare=False, repr=False)  # if `convert` wrote the folder
+
+    @property
+    def on_hub(self) -> bool:
+        return self.snapshot is not None
+
+    @property
+    def commit(self) -> str | None:
+        """The hub commit that every file comes from. None for a folder or a preset."""
+        return None if self.snapshot is None else self.snapshot.commit
 
     def load(self, dtype: DTypeLike, mesh: Mesh | None = None) -> Decoder:
         """The model, on the mesh or the default device. Checks all weights before reading one."""
@@ -77,13 +88,11 @@ class Checkpoint:
             return Weights(self.config, random_array, dtypes, quantizes)
 
         if self.manifest is None:
+            if self.snapshot is not None:
+                self.snapshot.fetch_weights(progress=self.progress)
             names = safetensors_files.weight_files(self.folder)
-            if self.on_hub:
-                hub.fetch_weights(self.name, self.folder, names, progress=self.progress)
-            read_part, listed = (
-                safetensors_files.read_part,
-                safetensors_files.read_headers(self.folder, names),
-            )
+            read_part = safetensors_files.read_part
+            listed = safetensors_files.read_headers(self.folder, names)
         else:
             read_part = converted.read_part
             listed = converted.listed_tensors(self.folder, self.manifest)
@@ -111,22 +120,26 @@ class Checkpoint:
 def open_checkpoint(
     model: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     quantization: str | None = None,
     progress: bool = False,
     assistant: bool = False,
 ) -> Checkpoint:
     """Open a hub id, a folder, a config.json or "random:<preset>", reading small files only.
 
-    With `progress`, `load` shows the download and the reading of weights on standard error.
+    `revision` is a branch, tag or commit of a hub id. With `progress`, `load` shows the download
+    and the reading of weights on standard error.
     """
     if quantization not in (None, "fp8"):
         raise SettingError(f"quantization must be fp8 or unset, not {quantization!r}")
     name = os.fspath(model)
-    folder, on_hub, manifest, tokenizer = None, False, None, Fields({}, name)
+    folder, snapshot, manifest, tokenizer = None, None, None, Fields({}, name)
     if name.startswith("random:"):
+        _refuse_revision(revision, f"{name} is a preset")
         config, generation = _preset(name.removeprefix("random:"))
     else:
-        file, on_hub = _find_config(model)
+        file, snapshot = _find_config(model, revision)
+        _refuse_adapter(name, file.parent)
         folder, config = file.parent, Fields.read(file)
         generation = _optional(folder / "generation_config.json")
         tokenizer = _optional(folder / "tokenizer_config.json")
@@ -134,6 +147,8 @@ def open_checkpoint(
 
     text = config.section("text_config") if assistant else text_fields(config)
     shape = parse_assistant(config) if assistant else parse_config(config)
+    # Without a generation_config.json, transformers takes those settings from config.json.
+    warn_of_unapplied(generation if generation.values else text)
     quantization = quantization or _stored_quantization(manifest)
     return Checkpoint(
         name=name,
@@ -141,7 +156,7 @@ def open_checkpoint(
         generation=parse_generation(generation, tokenizer, config, text),
         dtype=_stored_dtype(config, text),
         folder=folder,
-        on_hub=on_hub,
+        snapshot=snapshot,
         progress=progress,
         config_json=config.values,
         generation_json=generation.values,
@@ -163,22 +178,43 @@ def _preset(name: str) -> tuple[Fields, Fields]:
     return Fields(known[name], name), Fields(GENERATION.get(name, {}), name)
 
 
-def _find_config(model: str | os.PathLike[str]) -> tuple[Path, bool]:
-    """Where the model's config lies, and whether it came from the hub."""
+def _find_config(
+    model: str | os.PathLike[str], revision: str | None
+) -> tuple[Path, Snapshot | None]:
+    """The path of the model's config, and its snapshot if it came from the hub."""
     name = os.fspath(model)
     # Unlike Path's methods, these never raise, and don't take "" for the current folder.
     path = os.path.expanduser(name)  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112
-        return Path(path).absolute() / "config.json", False
+        _refuse_revision(revision, f"{name} is a folder")
+        return Path(path).absolute() / "config.json", None
     if os.path.isfile(path):  # noqa: PTH113
         if not path.endswith(".json"):
             raise CheckpointError(f"{name} is not a config.json; give the folder that holds one")
-        return Path(path).absolute(), False
+        _refuse_revision(revision, f"{name} is a file")
+        return Path(path).absolute(), None
     if isinstance(model, str) and _HUB_ID.fullmatch(model):
-        return hub.fetch_small_files(model) / "config.json", True
+        if not (revision is None or (isinstance(revision, str) and _REVISION.fullmatch(revision))):
+            raise SettingError(f"revision must name a branch, tag or commit, not be {revision!r}")
+        snapshot = Snapshot.fetch(model, revision)
+        return snapshot.folder / "config.json", snapshot
     raise CheckpointError(
         f"{name!r} does not exist; give a folder, a hub id (owner/name) or random:<preset>"
     )
+
+
+def _refuse_revision(revision: str | None, reason: str) -> None:
+    if revision is not None:
+        raise SettingError(f"revision {revision!r} needs a hub id, but {reason}")
+
+
+def _refuse_adapter(name: str, folder: Path) -> None:
+    """transformers would apply the adapter, so the base weights alone would be another model."""
+    if os.path.lexists(folder / safetensors_files.ADAPTER_CONFIG):
+        raise CheckpointError(
+            f"{name} has {safetensors_files.ADAPTER_CONFIG}, and adapters are not supported; merge "
+            "it into its base model with PEFT's merge_and_unload(), and save that to a new folder"
+        )
 
 
 def _stored_dtype(*configs: Fields) -> str | None:

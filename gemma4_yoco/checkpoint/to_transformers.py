@@ -31,8 +31,10 @@ def transformers_model(checkpoint: Checkpoint, dtype: str, device: str) -> Any:
     factory = transformers.AutoModelForCausalLM
     packed = checkpoint.config.quantization or checkpoint.config_json.get("quantization_config")
     if checkpoint.folder is not None and checkpoint.manifest is None and not packed:
-        source = checkpoint.name if checkpoint.on_hub else checkpoint.folder
-        return factory.from_pretrained(source, dtype=getattr(torch, dtype)).to(device).eval()
+        if checkpoint.snapshot is not None:  # its folder pins the commit
+            checkpoint.snapshot.fetch_weights(progress=checkpoint.progress)
+        model = factory.from_pretrained(checkpoint.folder, dtype=getattr(torch, dtype))
+        return model.to(device).eval()
 
     fields = copy.deepcopy(dict(checkpoint.config_json.get("text_config", checkpoint.config_json)))
     fields["tie_word_embeddings"] = checkpoint.config.tied_head

@@ -12,6 +12,9 @@ from gemma4_yoco.cli.options import ModelName, Quantization
 def convert(
     model: ModelName,
     output: Annotated[Path, typer.Option(help="The folder to write.", metavar="FOLDER")],
+    revision: Annotated[
+        str | None, typer.Option(help="A branch, tag or commit of the hub id.")
+    ] = None,
     quantization: Quantization = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an earlier conversion in that folder.")
@@ -22,6 +25,6 @@ def convert(
     from gemma4_yoco.checkpoint.convert import convert
 
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of features that go unused
-    checkpoint = open_checkpoint(model, quantization=quantization, progress=True)
+    checkpoint = open_checkpoint(model, revision=revision, quantization=quantization, progress=True)
     convert(checkpoint, output, overwrite=overwrite)
     print(output, flush=True)

@@ -2,32 +2,43 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 import jax
 import numpy as np
 import pytest
 from huggingface_hub import constants
 
+from gemma4_yoco import load
 from gemma4_yoco.checkpoint import open_checkpoint
 from gemma4_yoco.checkpoint.safetensors_files import INDEX
-from gemma4_yoco.errors import CheckpointError
+from gemma4_yoco.cli import main
+from gemma4_yoco.errors import CheckpointError, SettingError
 
 LLAMA = Path(__file__).parents[2] / "goldens" / "llama"
-COMMIT = "c" * 40
+COMMIT, NEWER = "c" * 40, "d" * 40
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        path, files = self.path.partition("?")[0], self.server.files
+        path = self.path.partition("?")[0]
         name = path.rpartition("/")[2]
+        asked = re.search(r"/(?:revision|tree|resolve)/([^/]+)", path)
+        revision = unquote(asked[1]) if asked else "main"
+        self.commit = self.server.refs.get(revision, revision)
+        files = self.server.commits.get(self.commit)
         if "/acme/absent" in path:
             self.reply(404, error="RepoNotFound")
+        elif files is None:
+            self.reply(404, error="RevisionNotFound")
         elif "/revision/" in path or path.endswith("/models/acme/model"):
             siblings = [{"rfilename": name} for name in files]
-            self.reply(200, json.dumps({"id": "x", "sha": COMMIT, "siblings": siblings}).encode())
+            info = {"id": "x", "sha": self.commit, "siblings": siblings}
+            self.reply(200, json.dumps(info).encode())
         elif "/tree/" in path:
             tree = [
                 {"type": "file", "path": name, "size": len(body), "oid": digest(body)}
@@ -48,7 +59,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", f'"{digest(body)}"')
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.commit)
         self.send_header("X-Error-Code", error)
         self.end_headers()
         if self.command == "GET":
@@ -66,6 +77,7 @@ def digest(body):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files = {file.name: file.read_bytes() for file in LLAMA.iterdir()}
+    server.commits, server.refs = {COMMIT: server.files}, {"main": COMMIT}
     server.requested = set()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     url = f"http://127.0.0.1:{server.server_port}"
@@ -83,6 +95,13 @@ def hub(tmp_path, monkeypatch):
 def stop(server):
     server.shutdown()
     server.server_close()
+
+
+def push(hub):
+    """Moves `main` to a commit with another config."""
+    config = json.loads(hub.files["config.json"]) | {"rms_norm_eps": 0.5}
+    hub.commits[NEWER] = hub.files | {"config.json": json.dumps(config).encode()}
+    hub.refs["main"] = NEWER
 
 
 def assert_is_llama(checkpoint):
@@ -126,3 +145,85 @@ def test_a_repository_without_safetensors_says_so(hub):
     del hub.files["model.safetensors"]
     with pytest.raises(CheckpointError, match=r"model\.safetensors is not on the hub"):
         open_checkpoint("acme/model").load("float32")
+
+
+@pytest.mark.parametrize("revision", ["v1", "refs/pr/1", COMMIT])
+def test_a_revision_pins_a_commit_online_and_offline(hub, revision):
+    hub.refs |= {"v1": COMMIT, "refs/pr/1": COMMIT}
+    push(hub)
+    assert open_checkpoint("acme/model").commit == NEWER
+    assert load("acme/model", revision=revision).config == open_checkpoint(LLAMA).config
+    stop(hub)
+    pinned = open_checkpoint("acme/model", revision=revision)
+    assert pinned.commit == COMMIT
+    assert_is_llama(pinned)
+
+
+def test_convert_takes_a_revision(hub, tmp_path):
+    push(hub)
+    out = tmp_path / "out"
+    assert main(["convert", "--model=acme/model", f"--revision={COMMIT}", f"--output={out}"]) == 0
+    assert open_checkpoint(out).config == open_checkpoint(LLAMA).config
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "error", "cause"),
+    [
+        ("acme/model", "v9", CheckpointError, "'v9' .* no such branch, tag or commit"),
+        ("acme/model", "", SettingError, "must name a branch"),
+        ("acme/model", "../main", SettingError, "must name a branch"),
+        ("acme/model", 1, SettingError, "must name a branch"),
+        (LLAMA, "main", SettingError, "needs a hub id, but .* is a folder"),
+        (LLAMA / "config.json", "main", SettingError, "needs a hub id, but .* is a file"),
+        ("random:SmolLM2-135M", "main", SettingError, "needs a hub id, but .* is a preset"),
+    ],
+)
+def test_a_revision_that_cannot_be_used_is_refused(hub, model, revision, error, cause):
+    with pytest.raises(error, match=rf"\A.*{cause}.*\Z"):
+        open_checkpoint(model, revision=revision)
+
+
+def test_planning_for_a_newer_commit_leaves_the_cached_one_to_load_offline(hub):
+    load("acme/model")
+    push(hub)
+    assert main(["plan", "--model", "acme/model"]) == 0
+    assert open_checkpoint("acme/model").commit == NEWER
+    stop(hub)
+    assert_is_llama(open_checkpoint("acme/model"))
+
+
+def test_a_failed_download_leaves_the_cached_commit_to_load_offline(hub):
+    load("acme/model")
+    push(hub)
+    del hub.commits[NEWER]["model.safetensors"]
+    with pytest.raises(CheckpointError, match="is not on the hub"):
+        load("acme/model")
+    stop(hub)
+    assert_is_llama(open_checkpoint("acme/model"))
+
+
+def test_the_commit_that_was_last_loaded_is_the_one_offline(hub):
+    load("acme/model")
+    push(hub)
+    load("acme/model")
+    stop(hub)
+    assert load("acme/model").config.norm_eps == 0.5
+
+
+def test_a_model_that_was_only_opened_opens_offline(hub):
+    open_checkpoint("acme/model")
+    stop(hub)
+    assert open_checkpoint("acme/model").commit == COMMIT
+
+
+@pytest.mark.parametrize("with_base", [True, False])
+def test_an_adapter_is_refused_on_the_hub_and_in_a_folder(hub, tmp_path, with_base):
+    if not with_base:
+        hub.files.clear()
+    hub.files["adapter_config.json"] = b'{"peft_type": "LORA"}'
+    (folder := tmp_path / "tuned").mkdir()
+    for name, body in hub.files.items():
+        (folder / name).write_bytes(body)
+    for model in ("acme/model", folder):
+        with pytest.raises(CheckpointError, match=r"\A.* has adapter_config.json.*merge.*PEFT.*\Z"):
+            open_checkpoint(model)
