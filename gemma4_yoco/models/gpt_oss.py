@@ -16,12 +16,12 @@ from gemma4_yoco.models.layers.vocabulary import Vocabulary
 from kv_layout import Pool
 from pallas_kernels.norm.types import Residual
 
-GLU_LIMIT = 7.0
+GLU_ALPHA, GLU_LIMIT = 1.702, 7.0
 
 
 def clamped_swiglu(gate: Array, up: Array) -> Array:
     gate, up = jnp.minimum(gate, GLU_LIMIT), jnp.clip(up, -GLU_LIMIT, GLU_LIMIT)
-    return gate * jax.nn.sigmoid(1.702 * gate) * (up + 1)
+    return gate * jax.nn.sigmoid(GLU_ALPHA * gate) * (up + 1)
 
 
 class GptOssLayer(nnx.Module):

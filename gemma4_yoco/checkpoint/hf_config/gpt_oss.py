@@ -12,7 +12,7 @@ from gemma4_yoco.checkpoint.hf_config.attention import (
 )
 from gemma4_yoco.checkpoint.hf_config.common import model_config
 from gemma4_yoco.models.config import ExpertsConfig, LayerConfig, ModelConfig
-from gemma4_yoco.models.gpt_oss import GLU_LIMIT
+from gemma4_yoco.models.gpt_oss import GLU_ALPHA, GLU_LIMIT
 from pallas_kernels.quantized import MXFP4_BLOCK
 
 DEFAULTS = {
@@ -42,6 +42,8 @@ _DEFAULT_ROPE = {
 
 def parse(fields: Fields) -> ModelConfig:
     fields.require("hidden_act", "silu", "swish")
+    # transformers 5.17 has these two as constants, so nothing could check another value.
+    fields.require("swiglu_alpha", GLU_ALPHA)
     fields.require("swiglu_limit", GLU_LIMIT)
     fields.require("per_layer_config", {})
     rope = parse_rope(rope_fields(fields.with_fallbacks(rope_parameters=_DEFAULT_ROPE)))
@@ -64,6 +66,7 @@ def _experts(fields: Fields) -> ExpertsConfig:
     for key in ("hidden_size", "intermediate_size"):
         if packed and fields.integer(key) % MXFP4_BLOCK:
             fields.refuse(key, f"must be a multiple of MXFP4's blocks of {MXFP4_BLOCK}")
-    count = fields.integer("num_local_experts")
+    count = fields.integer("num_experts" if fields.has("num_experts") else "num_local_experts")
     chosen = fields.integer("num_experts_per_tok", most=count)
+    fields.require("experts_per_token", chosen)  # OpenAI's name for it, which transformers ignores
     return ExpertsConfig(count, chosen, fields.integer("intermediate_size"), packed)

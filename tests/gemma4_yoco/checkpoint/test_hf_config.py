@@ -160,6 +160,8 @@ def ropes(**changes):
         (LLAMA, "quantization_config", {"quant_method": "mxfp4"}),
         (GPT_OSS, "quantization_config", {"quant_method": "fp8"}),
         (GPT_OSS, "intermediate_size", 48),
+        (GPT_OSS, "experts_per_token", 1),
+        (GPT_OSS, "swiglu_alpha", 1.0),
         (GPT_OSS, "swiglu_limit", 5.0),
         (GPT_OSS, "rope_scaling", {"rope_type": "longrope"}),
         (QWEN, "model_type", "qwen3_5_moe"),
@@ -219,3 +221,23 @@ def test_only_an_explicit_do_sample_false_is_greedy(parse, do_sample, temperatur
 def test_a_bad_generation_default_is_refused(parse, field, value):
     with pytest.raises(CheckpointError, match=rf"generation_config\.json: {field}"):
         parse(GEMMA, {field: value})
+
+
+def test_gpt_oss_takes_transformers_other_name_for_its_experts(parse):
+    assert parse(GPT_OSS | {"num_experts": 16}).config.experts.count == 16
+
+
+def test_generation_settings_that_are_not_applied_are_named_once(parse, caplog):
+    neutral = {"num_beams": 1, "typical_p": 1.0, "bad_words_ids": None, "max_length": 4096}
+    parse(GEMMA, neutral)
+    assert not caplog.messages
+    for _ in range(2):
+        parse(GEMMA, neutral | {"num_beams": 4, "forced_bos_token_id": 0, "min_length": 5})
+    (message,) = caplog.messages
+    assert "generation_config.json sets forced_bos_token_id, min_length, num_beams, " in message
+
+
+def test_generation_settings_in_config_json_are_named_too(parse, caplog):
+    parse(GEMMA | {"begin_suppress_tokens": [7]})
+    (message,) = caplog.messages
+    assert "/config.json sets begin_suppress_tokens, " in message
