@@ -77,7 +77,7 @@ class ChatJob(Job):
         if piece.text:
             message["content"] = piece.text
         if piece.reasoning:
-            message["reasoning_content"] = piece.reasoning
+            message["reasoning"] = message["reasoning_content"] = piece.reasoning
         if piece.calls:
             message["tool_calls"] = [self._call(index, call) for call in piece.calls]
         logprobs = None

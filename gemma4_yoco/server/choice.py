@@ -19,6 +19,7 @@ class Piece:
     calls: list[Call] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
     finish_reason: str | None = None
+    stop_reason: str | int | None = None  # the request's own stop string or id, if one ended it
 
     @staticmethod
     def sum(pieces: Sequence["Piece"]) -> "Piece":
@@ -28,6 +29,7 @@ class Piece:
             [call for piece in pieces for call in piece.calls],
             [token for piece in pieces for token in piece.tokens],
             pieces[-1].finish_reason,
+            pieces[-1].stop_reason,
         )
 
 
@@ -56,7 +58,7 @@ class Choice:
         self.generated += 1
         piece = Piece(tokens=[token], finish_reason=token.finish_reason)
         if token.finish_reason == "stop":  # a stop id, which is no part of the text
-            pass
+            piece.stop_reason = token.id if token.id in self.params.stop_token_ids else None
         elif self.call_reader and self.call_reader.takes(token.id):
             piece.calls += filter(None, [self.call_reader.push(token.id)])
         else:
@@ -70,6 +72,7 @@ class Choice:
             if piece.finish_reason == "stop":
                 piece.calls.append(json_call(self.stream.text))
         self._called |= bool(piece.calls)
+        piece.stop_reason = self.stream.stop_string or piece.stop_reason
         if self.stream.stopped or piece.finish_reason == "stop":
             piece.finish_reason = "tool_calls" if self._called else "stop"
         return piece

@@ -103,7 +103,8 @@ class Job(ABC):
         return self._served.vocabulary.constraint(lark, param)
 
     def _entry(self, index: int, piece: Piece) -> Json:
-        return {"index": index, **self._write(index, piece), "finish_reason": piece.finish_reason}
+        ending = {"finish_reason": piece.finish_reason, "stop_reason": piece.stop_reason}
+        return {"index": index, **self._write(index, piece), **ending}
 
     def _frame(self, kind: str, choices: list[Json]) -> Json:
         head = {"id": self._id, "object": kind, "created": self._created}

@@ -139,6 +139,7 @@ class ChatMessage(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[dict[str, Any]] | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
     tool_calls: Items[PastCall] = Field([], max_length=MAX_TOOLS)
     parsed: Any = Field(None, exclude=True)  # the `openai` client's copy of the content
     tool_call_id: str | None = None

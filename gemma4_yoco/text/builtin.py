@@ -1,6 +1,8 @@
 """A tokenizer of single bytes, so that models with random weights accept text."""
 
 import json
+from collections.abc import Mapping
+from typing import Any
 
 from gemma4_yoco.text.chat import ChatTemplate
 from gemma4_yoco.text.tokenizer import Tokenizer
@@ -21,7 +23,7 @@ _TEMPLATE = (
 )
 
 
-def byte_tokenizer() -> Tokenizer:
+def byte_tokenizer(source: str | None, defaults: Mapping[str, Any]) -> Tokenizer:
     pieces = [chr(byte) if byte < 0x80 else f"<0x{byte:02X}>" for byte in range(256)]
     for piece, token_id in _SPECIAL.items():
         pieces.insert(token_id, piece)
@@ -35,5 +37,7 @@ def byte_tokenizer() -> Tokenizer:
         "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True},
         "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
     }
-    template = ChatTemplate(_TEMPLATE, {})
+    template = ChatTemplate(
+        source or _TEMPLATE, {"bos_token": "<bos>", "eos_token": "<eos>", **defaults}
+    )
     return Tokenizer(json.dumps(spec), template, bos_id=vocab["<bos>"], needs_bos=True)

@@ -16,14 +16,18 @@ from gemma4_yoco.errors import PromptError
 
 type Message = Mapping[str, Any]
 
+PER_CONVERSATION = frozenset(
+    {"messages", "tools", "add_generation_prompt", "continue_final_message"}
+)
+
 _ROLES = ("system", "developer", "user", "assistant", "model", "tool")
 _MEDIA = ("image", "audio", "video")
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, defaults: Mapping[str, Any]) -> None:
         self._source = source
-        self._defaults = {**special_tokens, "tools": None, "documents": None}
+        self._defaults = {"tools": None, "documents": None, **defaults}
 
     def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
         check_messages(messages)

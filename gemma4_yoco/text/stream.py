@@ -26,15 +26,23 @@ class TextStream:
         skip_special_tokens: bool = True,
         *,
         split_reasoning: bool = True,
+        min_tokens: int = 0,
+        include_stop: bool = False,
     ) -> None:
-        self.stopped = False  # whether the answer has met a stop string; reasoning never does
-        self._stop = stop
+        """A stop string that ends within the first `min_tokens` tokens is ordinary text."""
+        self.stop_string: str | None = None  # the one that ended the answer; reasoning has none
+        self._stop, self._min_tokens, self._include_stop = stop, min_tokens, include_stop
+        self._num_tokens = 0
         self._channels = channels_after(tokenizer, prompt_ids) if split_reasoning else Channels()
         self._answer = Detokenizer(tokenizer, prompt_ids, skip_special_tokens)
         self._thought = Detokenizer(tokenizer, prompt_ids, skip_special_tokens)
         self._deltas: list[Delta] = []
         self._maybe_stop = ""  # the answer's end, while it could grow into a stop string
         self._lead = _Lead(self._channels.lead)
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     @property
     def text(self) -> str:
@@ -48,6 +56,7 @@ class TextStream:
         token_id = int(token_id)
         if self.stopped:
             return Delta()
+        self._num_tokens += 1
         before = self._channels.current
         match self._channels.read(token_id):
             case Channel.ANSWER:
@@ -72,9 +81,12 @@ class TextStream:
 
     def _before_stop(self, new: str) -> str:
         text = self._maybe_stop + new
-        if found := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
-            self.stopped, self._maybe_stop = True, ""
-            return text[: min(found)]
+        stops = self._stop if self._num_tokens > self._min_tokens else ()
+        places = ((text.find(s, max(len(self._maybe_stop) - len(s) + 1, 0)), s) for s in stops)
+        if found := [(at, stop) for at, stop in places if at >= 0]:
+            (at, stop), self._maybe_stop = min(found), ""
+            self.stop_string = stop
+            return text[: at + len(stop) if self._include_stop else at]
         starts = (at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._stop))
         safe = next(starts, len(text))
         self._maybe_stop = text[safe:]

@@ -2,7 +2,8 @@ from datetime import datetime
 
 import pytest
 
-from gemma4_yoco.errors import PromptError
+from gemma4_yoco.errors import InputError, PromptError
+from gemma4_yoco.text import load_tokenizer
 
 
 def user(content):
@@ -122,3 +123,30 @@ def test_templates_have_what_qwens_and_gpt_osss_use(make_llama):
     llama = make_llama(chat_template=template)
     assert llama.render_chat(user("<think>a</think>\nb")) == 'medium b "user" 1'
     assert llama.chat_variables == {"level", "messages"}
+
+
+def test_a_users_template_and_variables_replace_the_checkpoints(make_llama, tmp_path):
+    make_llama(chat_template="theirs", bos_token="<s>")
+    source, file = "{{ bos_token }}{{ mood }} {{ messages[0].content }}", tmp_path / "own.jinja"
+    file.write_text(source)
+    for given in (source, file, str(file)):
+        llama = load_tokenizer(tmp_path, 1, chat_template=given, chat_template_kwargs={"mood": "a"})
+        assert llama.render_chat(user("Hi")) == "<s>a Hi"
+        assert llama.render_chat(user("Hi"), mood="b") == "<s>b Hi"
+    assert load_tokenizer(None, None, chat_template=source).render_chat(user("Hi")) == "<bos> Hi"
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"chat_template": "missing.jinja"}, "No such file"),
+        ({"chat_template": "{% if %}"}, "Expected an expression"),
+        ({"chat_template": "{{ message }}"}, "never reads"),
+        ({"chat_template": 3}, "a path or Jinja text"),
+        ({"chat_template_kwargs": "{}"}, "names to values"),
+        ({"chat_template_kwargs": {"tools": []}}, "cannot hold tools"),
+    ],
+)
+def test_a_users_bad_template_is_refused_on_loading(given, cause):
+    with pytest.raises(InputError, match=cause):
+        load_tokenizer(None, None, **given)

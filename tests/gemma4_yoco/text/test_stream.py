@@ -72,6 +72,22 @@ def test_only_a_possible_stop_string_is_held_back(builtin):
     assert [delta.text for delta in deltas] == ["x", "", "", "ENx", "", "E"]
 
 
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"min_tokens": 2}, "a"),
+        ({"min_tokens": 3}, "aENb"),
+        ({"min_tokens": 6}, "aENbENc"),
+        ({"include_stop": True}, "aEN"),
+    ],
+)
+def test_a_stop_string_can_be_put_off_or_kept(builtin, options, text):
+    stream = TextStream(builtin, [], ("x", "EN"), **options)
+    for token in builtin.encode("aENbENc")[1:]:
+        stream.push(token)
+    assert (stream.text, stream.stop_string) == (text, None if "c" in text else "EN")
+
+
 def test_a_stop_string_in_the_last_bytes_is_cut_by_the_flush(builtin):
     stream, _ = run(builtin, builtin.encode("aéé"), stop=("é",))
     assert (stream.text, stream.stopped) == ("a", True)
