@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import orbax.checkpoint as ocp
 
-from gemma4_yoco.checkpoint.converted import FORMAT, MANIFEST, WEIGHTS, cause_of, open_array
+from gemma4_yoco.checkpoint.converted import FORMAT, MANIFEST, WEIGHTS, cause_of, create_array
 from gemma4_yoco.checkpoint.fingerprint import digest
 from gemma4_yoco.checkpoint.safetensors_files import DTYPES, TOKENIZER_FILES
 from gemma4_yoco.checkpoint.source import Checkpoint
@@ -37,7 +37,7 @@ class _Lazy:
 
 
 class _StreamingHandler(ocp.type_handlers.NumpyHandler):
-    """Stores what Orbax's handler would for NumPy arrays, which it would need all at once."""
+    """Writes arrays a block at a time. Orbax's own handler needs them all in memory at once."""
 
     def __init__(self, track: Callable[[Sequence[Any]], Iterable[Any]]) -> None:
         super().__init__()
@@ -48,14 +48,9 @@ class _StreamingHandler(ocp.type_handlers.NumpyHandler):
             row_bytes = math.prod(array.shape[1:]) * array.dtype.itemsize
             rows = min(max(_CHUNK_BYTES // row_bytes, 1), array.shape[0])
             rows = -(-array.shape[0] // -(-array.shape[0] // rows))  # Zarr pads the last chunk
-            metadata = {
-                "shape": array.shape,
-                "chunks": (rows, *array.shape[1:]),
-                "compressor": None,
-            }
             folder = Path(info.parent_dir) / info.name
             with _writing():
-                store = open_array(folder, metadata, dtype=array.dtype, create=True)
+                store = create_array(folder, array.shape, array.dtype, rows)
             for start, block in array.blocks():
                 with _writing():
                     store[start : start + len(block)].write(block).result()
@@ -128,10 +123,14 @@ def _write(checkpoint: Checkpoint, weights: Weights, folder: Path) -> None:
     }
     streaming = _StreamingHandler(partial(checkpoint.track, "Converting"))
     registry = ocp.type_handlers.create_type_handler_registry((_Lazy, streaming))
-    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, type_handler_registry=registry)
+    handler = ocp.PyTreeCheckpointHandler(
+        use_ocdbt=False, use_zarr3=True, type_handler_registry=registry
+    )
     folder.mkdir()
     with ocp.Checkpointer(handler) as checkpointer:
         checkpointer.save(folder / WEIGHTS, arrays)
+    # Orbax notes this machine's path there, and only ever checks that the file exists.
+    (folder / WEIGHTS / "commit_success.txt").write_bytes(b"")
 
     for name in TOKENIZER_FILES:
         if checkpoint.folder is not None and (checkpoint.folder / name).exists():

@@ -5,14 +5,17 @@
     weights/            an Orbax checkpoint: a flat dictionary of arrays, each a Zarr folder
     config.json, ...    the source's small files, unchanged
 
-Arrays are the source's own tensors, under their names within the text model. So the format owes
-nothing to how a release joins or shards them. An FP8 tensor has `<name>_scale` beside it.
+Arrays are the source's own tensors, under their names within the text model, so the format does
+not depend on how a release joins or shards them. An FP8 tensor has `<name>_scale` beside it.
+
+Format 1 has Zarr 2 arrays. Format 2 has Zarr 3 arrays in which each chunk ends with its CRC-32C.
+TensorStore checks that whenever it reads any of the chunk, for Orbax as for this package.
 """
 
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorstore
@@ -23,9 +26,17 @@ from gemma4_yoco.checkpoint.safetensors_files import Tensor
 from gemma4_yoco.errors import CheckpointError
 from gemma4_yoco.models.weight_spec import Part
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "gemma4-yoco.json"
 WEIGHTS = "weights"
+
+
+class _Zarr(NamedTuple):
+    driver: str  # TensorStore's
+    metadata_file: str
+
+
+_ZARR = {1: _Zarr("zarr", ".zarray"), 2: _Zarr("zarr3", "zarr.json")}  # by format
 
 
 def read_manifest(folder: Path) -> Fields | None:
@@ -49,21 +60,22 @@ def fingerprint(manifest: Fields, config: Mapping[str, Any]) -> str:
 
 def listed_tensors(folder: Path, manifest: Fields) -> list[Tensor]:
     listed, tensors = manifest.section("tensors"), []
+    zarr = _ZARR[manifest.integer("format")]
     for name in listed.values:
         entry = listed.section(name)
         if not isinstance(shape := entry.get("shape"), list):
             entry.refuse("shape", "must be a list")
-        if not (folder / WEIGHTS / name / ".zarray").is_file():
+        if not (folder / WEIGHTS / name / zarr.metadata_file).is_file():
             raise CheckpointError(f"{folder / WEIGHTS / name} is missing")
         tensors.append(Tensor(folder / WEIGHTS, name, entry.text("dtype") or "", tuple(shape)))
     return tensors
 
 
-def read_part(tensors: Mapping[str, Tensor], part: Part) -> np.ndarray:
-    """With TensorStore, on which Orbax is built: Orbax itself reads no arbitrary box."""
+def read_part(manifest: Fields, tensors: Mapping[str, Tensor], part: Part) -> np.ndarray:
+    """Reads a box of a tensor through TensorStore, since Orbax reads no arbitrary box."""
     folder = tensors[part.name].file / tensors[part.name].name
     try:
-        return open_array(folder, read=True)[part.index].read().result()
+        return _open(folder, manifest.integer("format"), {}, read=True)[part.index].read().result()
     except (ValueError, IndexError) as error:
         raise CheckpointError(f"{folder} is truncated or damaged: {cause_of(error)}") from error
 
@@ -73,12 +85,24 @@ def cause_of(error: Exception) -> str:
     return re.split(r"\n| \[[\w ]+='", str(error))[0]
 
 
-def open_array(folder: Path, metadata: Mapping[str, Any] | None = None, **how: Any) -> Any:
+def create_array(folder: Path, shape: tuple[int, ...], dtype: np.dtype, chunk_rows: int) -> Any:
+    """An empty TensorStore in the newest format."""
+    grid = {"name": "regular", "configuration": {"chunk_shape": (chunk_rows, *shape[1:])}}
+    metadata = {
+        "shape": shape,
+        "chunk_grid": grid,
+        "chunk_key_encoding": {"name": "v2"},  # files such as 0.0, with no folder for each axis
+        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
+    }
+    return _open(folder, FORMAT, metadata, dtype=dtype, create=True)
+
+
+def _open(folder: Path, version: int, metadata: Mapping[str, Any], **how: Any) -> Any:
     spec = {
-        "driver": "zarr",
+        "driver": _ZARR[version].driver,
         "kvstore": {"driver": "file", "path": str(folder)},
-        "metadata": metadata or {},
-        # By default Zarr leaves out a chunk of zeros, and takes a lost chunk for one.
+        "metadata": metadata,
+        # By default Zarr leaves out a chunk of zeros, and reads a missing chunk as zeros.
         "store_data_equal_to_fill_value": True,
         "fill_missing_data_reads": False,
     }

@@ -94,7 +94,7 @@ class Checkpoint:
             read_part = safetensors_files.read_part
             listed = safetensors_files.read_headers(self.folder, names)
         else:
-            read_part = converted.read_part
+            read_part = partial(converted.read_part, self.manifest)
             listed = converted.listed_tensors(self.folder, self.manifest)
         tensors = match_tensors(self.name, self.config, leaves, listed)
         if self.config.tied_head and HEAD in tensors:

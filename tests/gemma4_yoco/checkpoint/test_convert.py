@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -28,7 +29,8 @@ from tests.gemma4_yoco.goldens import (
     unpack_experts,
 )
 
-LLAMA, FORMAT_1 = GOLDENS / "llama3", GOLDENS / "converted-format-1"
+LLAMA = GOLDENS / "llama3"
+FORMAT_1, FORMAT_2 = GOLDENS / "converted-format-1", GOLDENS / "converted-format-2"
 
 
 @pytest.fixture
@@ -88,6 +90,53 @@ def test_format_1_opens_and_scores_as_transformers_does():
     """Never rewrite this folder: it stands for those that users have."""
     expected = json.loads((FORMAT_1 / "golden.json").read_text())
     assert_close(LLM(FORMAT_1, dtype="float32").score([expected["prompt"]])[0], expected["scores"])
+
+
+def test_format_2_opens_with_the_weights_that_it_was_converted_from():
+    """Never rewrite this folder either."""
+    assert_same_weights(load(FORMAT_2), load(FORMAT_1))
+
+
+def test_a_conversion_holds_no_path_of_the_machine_that_made_it(tmp_path):
+    convert(open_checkpoint(LLAMA), tmp_path)
+    for folder in (tmp_path, FORMAT_1, FORMAT_2):
+        assert (folder / "weights" / "commit_success.txt").read_bytes() == b""
+    for file in filter(Path.is_file, tmp_path.rglob("*")):
+        for path in (tmp_path.parent, GOLDENS):
+            assert str(path).encode() not in file.read_bytes(), file
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "zeros"), [("embed_tokens.weight", 2**13), ("layers.0.mlp.down_proj.weight", 64)]
+)
+def test_zeros_in_a_chunk_are_refused_by_the_tensors_name(
+    tmp_path, monkeypatch, name, zeros, devices
+):
+    """Devices split the first tensor by row and the second by column."""
+    monkeypatch.setattr("gemma4_yoco.checkpoint.convert._CHUNK_BYTES", 2**14)
+    convert(open_checkpoint(LLAMA), tmp_path)
+    chunk = max((tmp_path / "weights" / name).glob("*.0"))
+    assert chunk.stat().st_size > zeros
+    with chunk.open("r+b") as file:
+        file.write(bytes(zeros))
+    with pytest.raises(CheckpointError, match=rf"\A.*{name} is truncated or damaged.*\Z"):
+        load(tmp_path, tensor_parallel=devices)
+    with pytest.raises(CheckpointError, match=name):
+        convert(open_checkpoint(tmp_path), tmp_path / "again")
+
+
+def test_orbax_restores_fp8_onto_devices():
+    place = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x"))
+    names = json.loads((FORMAT_2 / MANIFEST).read_text())["tensors"]
+    how = dict.fromkeys(names, ocp.ArrayRestoreArgs(sharding=place))
+    new, old = (
+        ocp.PyTreeCheckpointer().restore(folder / "weights", restore_args=how)
+        for folder in (FORMAT_2, FORMAT_1)
+    )
+    for name in names:
+        assert new[name].dtype == old[name].dtype
+        assert np.asarray(new[name]).tobytes() == np.asarray(old[name]).tobytes()
 
 
 def test_the_command_brings_the_tokenizer_and_replaces_only_its_own_when_asked(tmp_path, capsys):
@@ -168,7 +217,7 @@ convert.convert(open_checkpoint(sys.argv[1]), Path(sys.argv[2]))
 def test_a_conversion_that_is_killed_leaves_nothing_that_loads(tmp_path):
     command = [sys.executable, "-c", KILLED, LLAMA, tmp_path / "out"]
     assert subprocess.run(command, cwd=GOLDENS.parents[1]).returncode == -signal.SIGKILL
-    assert len(list(tmp_path.rglob(".zarray"))) > 10
+    assert len(list(tmp_path.rglob("zarr.json"))) > 10
     for folder in [tmp_path / "out", *filter(lambda path: path.is_dir(), tmp_path.rglob("*"))]:
         with pytest.raises(CheckpointError):
             open_checkpoint(folder)
@@ -189,7 +238,7 @@ def test_a_conversion_that_runs_out_of_room_keeps_the_earlier_one(copy):
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [
-        (MANIFEST, b'{"format": 2}', "format = 2 is newer"),
+        (MANIFEST, b'{"format": 3}', "format = 3 is newer"),
         (MANIFEST, b'{"format": 1, "fingerprint": "x"}', "is missing"),
         ("weights/norm.weight/.zarray", None, r"norm\.weight is missing"),
         ("weights/norm.weight/0", None, r"norm\.weight is truncated"),
