@@ -1,4 +1,4 @@
-"""Who holds which page: on the host with `Allocator`, or inside jit with `ring_tables`."""
+"""Page allocation: on the host with `Allocator`, or inside jit with `ring_tables`."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -51,7 +51,7 @@ class Holding:
 
 
 class Allocator:
-    """Lends pages to sequences that grow to `max_len`, by at most `max_step` at a time.
+    """Allocates pages for sequences that grow to `max_len`, by at most `max_step` at a time.
 
     For each step: `extend`, run it, then `trim`. A sequence is named by any hashable value. In a
     group of recurrent state it holds one page, its slot, at any length.
@@ -82,7 +82,7 @@ class Allocator:
         return -(-length // self.geometry.page_size) - self._first_seen(group, length)
 
     def pages_of(self, sequence: Hashable, length: int) -> dict[str, Int[np.ndarray, " _pages"]]:
-        """Those pages of a sequence that has been extended to `length`, in order."""
+        """The pages that the next token needs, in order, of a sequence extended to `length`."""
         return {
             name: own.row[own.columns(own.stop - self.pages_seen(name, length), own.stop)]
             for name, own in self._held[sequence].items()

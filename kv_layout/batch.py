@@ -47,7 +47,7 @@ class Batch:
     anything.
 
     `max_query_len` is a promise that no sequence owns more tokens. It selects the kernel.
-    `decoding` is a promise that so many sequences, from the first, own one token at most. They go
+    `decoding` is a promise that the first `decoding` sequences own one token at most. They go
     to the decode kernels, while the prompts beside them go to the prefill kernels.
     """
 
@@ -95,7 +95,7 @@ class Batch:
         )
 
     def first(self, count: int) -> "Batch":
-        """So many sequences, from the first. Each must own one token at most."""
+        """The batch of the first `count` sequences. Each must own one token at most."""
         return self._part(self.tokens[:count], 0, count, 1)
 
     def _part(self, tokens: Array, first: int, stop: int, max_query_len: int) -> "Batch":

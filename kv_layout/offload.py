@@ -52,7 +52,7 @@ type Transfer = Offload | Restore | Move
 
 
 class HostTier:
-    """Which page is in which block. Over `capacity` bytes, the least recently used block goes."""
+    """An index of the pages in host memory. Above `capacity` bytes, it evicts blocks by LRU."""
 
     def __init__(self, geometry: Geometry, pages: Mapping[str, int], capacity: int) -> None:
         most = min(BLOCK_BYTES, capacity // _LEAST_BLOCKS)
@@ -67,13 +67,13 @@ class HostTier:
         return (group, key) in self._places
 
     def use(self, group: str, key: Key) -> tuple[Block, int]:
-        """A page's block and its place there. Whoever keeps the block keeps its contents."""
+        """A page's block and its place there. The block stays valid even if it is evicted."""
         block, place = self._places[group, key]
         self._blocks.move_to_end(block)
         return block, place
 
     def save(self, group: str, idle: Iterator[tuple[int, Key]], count: int) -> list[Offload]:
-        """Takes in the first `count` idle pages, unless it has them."""
+        """Plans the offload of the first `count` idle pages, but for those that it has."""
         size = self.block_pages[group]
         new = [(page, key) for page, key in islice(idle, count) if not self.has(group, key)]
         new += islice((each for each in idle if not self.has(group, each[1])), -len(new) % size)
@@ -109,7 +109,7 @@ _move = jax.jit(move_pages, donate_argnames="pool")
 
 
 def make_transfers(cache: Cache, transfers: Iterable[Transfer]) -> Cache:
-    """Starts them in order, and donates `cache`. Copies run beside whatever is computed next."""
+    """Starts the transfers in order, and donates `cache`. They overlap the next computation."""
     in_flight: deque[Any] = deque()
     for transfer in transfers:
         if len(in_flight) == _BLOCKS_IN_FLIGHT:

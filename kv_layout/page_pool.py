@@ -1,7 +1,7 @@
-"""The account of one pool's pages. Each is free, held by sequences, or idle.
+"""The bookkeeping of one pool's pages. Each is free, held by sequences, or idle.
 
-A page that was published under a key can have several holders. When the last one lets go it turns
-idle: it keeps its contents and can be found again, until its room is needed.
+A page that was published under a key can have several holders. When the last one releases it, it
+turns idle: it keeps its contents and can be found again, until it is evicted.
 """
 
 from collections import OrderedDict
@@ -16,7 +16,7 @@ class PagePool:
         self._pages: dict[Key, int] = {}
         self._keys: dict[int, Key] = {}
         self._holders: dict[int, int] = {}  # of published pages that are not idle
-        # Oldest first. Every page in `_spare` is evicted before any in `_valued`.
+        # Oldest first. Idle pages of low priority (`_spare`) are evicted before those in `_valued`.
         self._spare: OrderedDict[int, Key] = OrderedDict()
         self._valued: OrderedDict[int, Key] = OrderedDict()
 
@@ -31,11 +31,11 @@ class PagePool:
         return self._pages.get(key) in self._holders
 
     def valued_evictions(self, count: int) -> int:
-        """How many valued pages it would cost to take so many."""
+        """How many high-priority idle pages `take(count)` would evict."""
         return max(count - len(self._free) - len(self._spare), 0)
 
     def valued(self) -> Iterator[tuple[int, Key]]:
-        """In the order of their eviction."""
+        """The high-priority idle pages and their keys, in the order of their eviction."""
         return iter(self._valued.items())
 
     def take(self, count: int) -> list[int]:
@@ -48,7 +48,7 @@ class PagePool:
         return taken
 
     def publish(self, page: int, key: Key) -> None:
-        """Names a page that has one holder, unless another page has that name already."""
+        """Registers a page that has one holder under `key`, unless another page has that key."""
         if key not in self._pages:
             self._pages[key], self._keys[page], self._holders[page] = page, key, 1
 

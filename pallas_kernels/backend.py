@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterable
 from enum import StrEnum
 from functools import cache
+from importlib import import_module
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +30,24 @@ class Backend(StrEnum):
     REFERENCE = "reference"  # plain float32 maths, with quadratic memory
 
 
+# Each backend's module in an operation's folder.
+_MODULES = {Backend.MOSAIC: "sm90", Backend.XLA: "xla", Backend.REFERENCE: "reference"}
+_OPERATIONS = ("attention", "gated_delta", "grouped_matmul", "kv_write", "matmul", "norm", "rope")
+
+
+def implementation(operation: str, backend: Backend) -> ModuleType:
+    """An operation's module for a backend, imported on first use.
+
+    Mosaic's interface changes with JAX's releases, and a failure there must not stop the others.
+    """
+    try:
+        return import_module(f"pallas_kernels.{operation}.{_MODULES[backend]}")
+    except Exception as error:
+        raise BackendError(
+            f"the {backend} kernels do not import on JAX {jax.__version__}: {error!r}"
+        ) from error
+
+
 def choose_backend(
     name: str, groups: Iterable[AnyGroup], dtype: DTypeLike, fp8_page_size: int | None = None
 ) -> Backend:
@@ -37,12 +57,15 @@ def choose_backend(
     """
     if name not in ("auto", *Backend):
         raise BackendError(f"the backend must be one of auto, {', '.join(Backend)}, not {name!r}")
-    obstacle = _device_obstacle() or _shape_obstacle(groups, dtype) or fp8_obstacle(fp8_page_size)
+    if name in (Backend.XLA, Backend.REFERENCE):
+        return Backend(name)
+    unsuited = _device_obstacle() or _shape_obstacle(groups, dtype) or fp8_obstacle(fp8_page_size)
+    obstacle = unsuited or _import_obstacle()
     if name == "auto":
-        return _announce(obstacle)
-    if name == Backend.MOSAIC and obstacle:
+        return _announce(obstacle, logging.WARNING if obstacle and not unsuited else logging.INFO)
+    if obstacle:
         raise BackendError(obstacle)
-    return Backend(name)
+    return Backend.MOSAIC
 
 
 def resolve(backend: Backend | str, group: AnyGroup, dtype: DTypeLike) -> Backend:
@@ -88,7 +111,17 @@ def _shape_obstacle(groups: Iterable[AnyGroup], dtype: DTypeLike) -> str | None:
 
 
 @cache
-def _announce(obstacle: str | None) -> Backend:
+def _import_obstacle() -> str | None:
+    try:
+        for operation in _OPERATIONS:
+            implementation(operation, Backend.MOSAIC)
+    except BackendError as error:
+        return f"{error}; the cuda and cuda12 extras install the JAX that they were tested on"
+    return None
+
+
+@cache
+def _announce(obstacle: str | None, level: int) -> Backend:
     backend = Backend.XLA if obstacle else Backend.MOSAIC
-    logger.info("attention backend: %s%s", backend, f" ({obstacle})" if obstacle else "")
+    logger.log(level, "attention backend: %s%s", backend, f" ({obstacle})" if obstacle else "")
     return backend

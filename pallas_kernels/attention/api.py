@@ -1,18 +1,9 @@
-from collections.abc import Callable
-
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kv_layout import Batch, LayoutError, Pool
-from pallas_kernels.attention import reference, sm90, xla
-from pallas_kernels.backend import Backend, resolve
+from pallas_kernels.backend import Backend, implementation, resolve
 from pallas_kernels.checks import check_operand
-
-_IMPLEMENTATIONS: dict[Backend, Callable[..., Array]] = {
-    Backend.MOSAIC: sm90.attend,
-    Backend.XLA: xla.attend,
-    Backend.REFERENCE: reference.attend,
-}
 
 
 def paged_attention(
@@ -40,5 +31,5 @@ def paged_attention(
         if sinks.shape != q.shape[1:2]:
             raise LayoutError(f"sinks must be [{q.shape[1]} heads], not {sinks.shape}")
         sinks = sinks.astype(jnp.float32)
-    attend = _IMPLEMENTATIONS[resolve(backend, pool.group, q.dtype)]
+    attend = implementation("attention", resolve(backend, pool.group, q.dtype)).attend
     return attend(q, pool, jnp.asarray(layer, jnp.int32), batch, scale, sinks)

@@ -17,7 +17,7 @@ def attend(
     sinks: Float[Array, " heads"] | None,
 ) -> Float[Array, "tokens heads dim"]:
     table = batch.page_tables[pool.group.name]
-    capacity = table.shape[1] * pool.page_size  # the table holds a sequence's last so many tokens
+    capacity = table.shape[1] * pool.page_size  # how many of a sequence's last tokens it holds
     window = pool.group.window or capacity
     sequence, position, real = batch.places()
     grouped = q.astype(jnp.float32).reshape(len(q), pool.group.kv_heads, -1, q.shape[-1])

@@ -18,7 +18,7 @@ def oldest_key(position: Int[Array, "*shape"], window: int | None) -> Int[Array,
 
 
 def sink_weight(sink: Array, row_max: Array) -> Array:
-    """In a softmax whose largest score is `row_max`, in units of log 2."""
+    """A sink's share of `row_sum`, where `row_max` is in units of log 2."""
     return jnp.exp2(sink * math.log2(math.e) - row_max)
 
 
@@ -36,7 +36,7 @@ class Spans(NamedTuple):
     starts: Int[Array, " seqs+1"]  # of the queries, among the packed tokens
     ends: Int[Array, " seqs"]  # context lengths
     table: Int[Array, "seqs width"]  # every entry is inside the pool
-    scales: Float[Array, " seqs"]  # of the scores; NaN if the sequence needs a page that is not
+    scales: Float[Array, " seqs"]  # of the scores; NaN if a needed page is outside the pool
 
     @classmethod
     def of(cls, batch: Batch, pool: Pool, scale: float) -> Self:
@@ -55,6 +55,6 @@ class Spans(NamedTuple):
         )
 
     def by_token(self, tokens: int) -> "Spans":
-        """Of a decode step, with a sequence for each token. Those of padding are empty."""
+        """A decode step's spans with one sequence for each token. Padding gets empty ones."""
         sequence, _, real = locate(self.starts, tokens)
         return Spans(starts_of(real), *(x[sequence] for x in self[1:]))

@@ -80,7 +80,7 @@ def _attend_tile(
     stop = jnp.where(start < spans.starts[sequence + 1], stop, first)
     queries = lax.dynamic_slice_in_dim(q, start, size)
     queries = queries.reshape(size, pool.group.kv_heads, -1, q.shape[-1])
-    product = partial(
+    einsum = partial(
         jnp.einsum,
         precision="highest" if q.dtype == jnp.float32 else None,
         preferred_element_type=jnp.float32,
@@ -93,12 +93,12 @@ def _attend_tile(
         page, token = jnp.divmod(jnp.minimum(keys, stop - 1), pool.page_size)
         slab = pool.slab_index(spans.table[sequence, page % spans.table.shape[1]], layer)
         k, v = read_kv(pool, slab, token, q.dtype).swapaxes(0, 1)
-        scores = product("thgd,khd->hgtk", queries, k) * spans.scales[sequence]
+        scores = einsum("thgd,khd->hgtk", queries, k) * spans.scales[sequence]
         visible = (keys <= positions[:, None]) & (keys >= oldest_key(positions, window)[:, None])
         scores = jnp.where(visible, scores, -jnp.inf)
         new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
-        out = out * decay + product("hgtk,khd->hgtd", weights.astype(v.dtype), v)
+        out = out * decay + einsum("hgtk,khd->hgtd", weights.astype(v.dtype), v)
         return out, new_max, row_sum * decay + weights.sum(-1, keepdims=True)
 
     rows = (*queries.shape[1:3], size)

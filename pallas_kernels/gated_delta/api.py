@@ -1,18 +1,9 @@
-from collections.abc import Callable
-
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kv_layout import Batch, LayoutError, Pool, StateGroup
-from pallas_kernels.backend import Backend, resolve
+from pallas_kernels.backend import Backend, implementation, resolve
 from pallas_kernels.checks import check_layer
-from pallas_kernels.gated_delta import reference, sm90, xla
-
-_IMPLEMENTATIONS: dict[Backend, Callable[..., xla.Outputs]] = {
-    Backend.MOSAIC: sm90.gated_delta,
-    Backend.XLA: xla.gated_delta,
-    Backend.REFERENCE: reference.gated_delta,
-}
 
 
 def gated_delta(
@@ -55,7 +46,7 @@ def gated_delta(
     if pool.data.shape[2:] != group.slab_shape(qkv.dtype):
         raise LayoutError(f"qkv is {qkv.dtype}, but the pool was made for another dtype")
 
-    run = _IMPLEMENTATIONS[resolve(backend, group, qkv.dtype)]
+    run = implementation("gated_delta", resolve(backend, group, qkv.dtype)).gated_delta
     floats = (jnp.asarray(x, jnp.float32) for x in (conv_weight, log_decay, beta))
     out, pool = run(jnp.asarray(qkv), *floats, pool, jnp.asarray(layer, jnp.int32), batch)
     return out.astype(qkv.dtype), pool

@@ -52,7 +52,7 @@ class Slots(NamedTuple):
         return self._write(pool, group.state_rows, rows, values.view(WORD))
 
     def _rows(self, pool: Pool[StateGroup], first: int, stop: int) -> Int[Array, "seqs heads rows"]:
-        """Whole rows of a matrix: for any other scatter, XLA transposes the pool there and back."""
+        """Indices into the pool as a matrix. XLA transposes the pool for any other scatter."""
         slabs, heads, rows, _ = pool.slabs.shape
         own = jnp.where(self.slabs >= 0, self.slabs, slabs)[:, None] * heads + jnp.arange(heads)
         return own[..., None] * rows + jnp.arange(first, stop)

@@ -72,7 +72,7 @@ def by_kind(decode: Path, prefill: Path, pool: Pool[StateGroup], batch: Batch) -
 
 
 def most_chunks(batch: Batch, size: int) -> int:
-    """That a batch of this shape can have, if each sequence has whole ones."""
+    """The most chunks that a batch of this shape needs, when no two sequences share one."""
     seqs = batch.num_seqs
     return min(
         (batch.num_tokens + seqs * (size - 1)) // size, seqs * -(-batch.max_query_len // size)
@@ -104,7 +104,7 @@ def _inputs(
     sequence: Int[Array, "*#rows"],
     offset: Int[Array, "*rows"],
 ) -> Float[Array, "*rows channels"]:
-    """At this offset from a sequence's first new token. Before it lies the history."""
+    """The convolution's input at an offset into the new tokens, or into the history if negative."""
     seqs, past, _ = history.shape
     first = jnp.where(offset < 0, (sequence + 1) * past, seqs * past + batch.query_starts[sequence])
     return jnp.concatenate([lax.collapse(history, 0, 2), x])[first + offset]
@@ -141,12 +141,12 @@ def _scan_chunks(
 ) -> tuple[Float[Array, "chunks heads size value_dim"], States]:
     """Every array of `chunks` is `[chunks, heads, size, width]`; the gates have a width of 1."""
     q, k, v, log_decay, beta = chunks
-    product = partial(jnp.matmul, precision=precision)
+    matmul = partial(jnp.matmul, precision=precision)
     decayed = jnp.cumsum(log_decay, axis=2)  # since the chunk began
     between = jnp.exp(jnp.where(jnp.tri(q.shape[2], dtype=bool), decayed - decayed.mT, -jnp.inf))
     # Each token's update is `fixed - recalled @ state`, with the state that its chunk began with.
     solved = lax.linalg.triangular_solve(
-        beta * product(k, k.mT) * between,
+        beta * matmul(k, k.mT) * between,
         beta * jnp.concatenate([v, k * jnp.exp(decayed)], axis=-1),
         left_side=True,
         lower=True,
@@ -158,13 +158,13 @@ def _scan_chunks(
 
     def add_chunk(states: Array, chunk: Any) -> Any:
         owner, fixed, readers, keys, decay = chunk
-        known, out = jnp.split(product(readers, states[owner]), 2, axis=1)
+        known, out = jnp.split(matmul(readers, states[owner]), 2, axis=1)
         updates = fixed - known
-        state = states[owner] * decay + product(keys.mT, updates)
+        state = states[owner] * decay + matmul(keys.mT, updates)
         return lax.dynamic_update_index_in_dim(states, state, owner, 0), (out, updates)
 
     steps = owners, fixed, readers, k * jnp.exp(whole - decayed), jnp.exp(whole)
     results: tuple[Array, Array]
     states, results = lax.scan(add_chunk, states, steps)
     out, updates = results
-    return out + product(product(q, k.mT) * between, updates), states
+    return out + matmul(matmul(q, k.mT) * between, updates), states

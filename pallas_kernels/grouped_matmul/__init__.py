@@ -1,1 +1,1 @@
-"""A mixture of experts as grouped products, which read only the experts that are chosen."""
+"""A mixture of experts as grouped matmuls, which read only the experts that are chosen."""

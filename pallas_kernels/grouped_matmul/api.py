@@ -4,16 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.backend import Backend
-from pallas_kernels.grouped_matmul import reference, sm90, xla
-from pallas_kernels.matmul.sm90.tiled_gemm import suits
+from pallas_kernels.backend import Backend, implementation
+from pallas_kernels.grouped_matmul import reference
 from pallas_kernels.quantized import Quantized
-
-_IMPLEMENTATIONS: dict[Backend, Callable[..., Array]] = {
-    Backend.MOSAIC: sm90.mix,
-    Backend.XLA: xla.mix,
-    Backend.REFERENCE: reference.mix,
-}
 
 
 def experts(
@@ -52,7 +45,7 @@ def experts(
             raise ValueError(f"{name} must be {shape}, not {array.shape}")
     arrays = jax.tree.map(jnp.asarray, (gate_up, down, gate_up_bias, down_bias))
     stack = reference.Experts(*arrays, glu, interleaved)  # type: ignore[call-arg]
-    if backend is Backend.MOSAIC and not suits(hidden, size):
-        backend = Backend.XLA
-    mix = _IMPLEMENTATIONS[backend]
-    return mix(jnp.asarray(x), chosen, weights.astype(jnp.float32), stack).astype(x.dtype)
+    module = implementation("grouped_matmul", backend)
+    if backend is Backend.MOSAIC and not module.suits(hidden, size):
+        module = implementation("grouped_matmul", Backend.XLA)
+    return module.mix(jnp.asarray(x), chosen, weights.astype(jnp.float32), stack).astype(x.dtype)

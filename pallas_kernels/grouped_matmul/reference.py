@@ -33,8 +33,8 @@ class Experts:
         own = jax.tree.map(lambda leaf: leaf[0], slice_rows(self, expert, 1))
 
         def linear(x: Array, weight: Array | Quantized, bias: Array | None) -> Array:
-            product = matmul(x, weight, jnp.float32)
-            return product if bias is None else product + bias
+            out = matmul(x, weight, jnp.float32)
+            return out if bias is None else out + bias
 
         both = linear(x, own.gate_up, own.gate_up_bias)
         gate, up = (both[:, ::2], both[:, 1::2]) if self.interleaved else jnp.split(both, 2, axis=1)
@@ -48,7 +48,7 @@ def mix(
     experts: Experts,
 ) -> Float[Array, "tokens hidden"]:
     def add_expert(expert: Array, out: Array) -> Array:
-        terms = weights[..., None] * experts.run(expert, x.astype(jnp.float32))[:, None]
-        return out + jnp.sum(terms, axis=1, where=(chosen == expert)[..., None])
+        weighted = weights[..., None] * experts.run(expert, x.astype(jnp.float32))[:, None]
+        return out + jnp.sum(weighted, axis=1, where=(chosen == expert)[..., None])
 
     return lax.fori_loop(0, experts.count, add_expert, jnp.zeros(x.shape))

@@ -1,4 +1,4 @@
-"""The experts on Hopper: two launches of the product kernel, over the tiles of rows in use.
+"""The experts on Hopper: two launches of the tiled GEMM, over the tiles of rows in use.
 
 The first has the biases and the GLU fused in. XLA sorts the pairs before, and weights them after.
 """
@@ -8,8 +8,12 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.grouped_matmul.reference import Experts
 from pallas_kernels.grouped_matmul.tiles import Tiles
-from pallas_kernels.matmul.sm90.tiled_gemm import products
+from pallas_kernels.matmul.sm90 import tiled_gemm
 from pallas_kernels.matmul.sm90.weights import Weights
+
+
+def suits(hidden: int, size: int) -> bool:
+    return tiled_gemm.suits(hidden, size)
 
 
 @jax.jit
@@ -23,6 +27,6 @@ def mix(
     shape = (*tiles.tokens.shape, -1)
     gate_up = Weights.of(experts.gate_up, 2, experts.gate_up_bias, experts.interleaved)
     down = Weights.of(experts.down, 1, experts.down_bias)
-    inner = products(x[tiles.tokens], gate_up, experts.glu, tiles.experts).reshape(shape)
-    outputs = products(inner, down, experts=tiles.experts)
+    inner = tiled_gemm.matmul(x[tiles.tokens], gate_up, experts.glu, tiles.experts).reshape(shape)
+    outputs = tiled_gemm.matmul(inner, down, experts=tiles.experts)
     return tiles.combine(outputs.reshape(shape), weights)

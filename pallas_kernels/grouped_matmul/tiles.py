@@ -43,5 +43,5 @@ class Tiles(NamedTuple):
         self, outputs: Float[Array, "tiles rows hidden"], weights: Float[Array, "tokens k"]
     ) -> Float[Array, "tokens hidden"]:
         """Each token's weighted sum. Rows that hold no pair may be anything."""
-        terms = outputs.reshape(-1, outputs.shape[2])[self.rows] * weights[..., None]
-        return jnp.sum(terms, axis=1, where=self.rows[..., None] >= 0)
+        weighted = outputs.reshape(-1, outputs.shape[2])[self.rows] * weights[..., None]
+        return jnp.sum(weighted, axis=1, where=self.rows[..., None] >= 0)

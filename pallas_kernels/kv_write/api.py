@@ -2,16 +2,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kv_layout import Batch, LayoutError, Pool
-from pallas_kernels.backend import Backend, resolve
+from pallas_kernels.backend import Backend, implementation, resolve
 from pallas_kernels.checks import check_operand
-from pallas_kernels.kv_write import reference, sm90, xla
+from pallas_kernels.kv_write import xla
 from pallas_kernels.quantized import quantize
-
-_IMPLEMENTATIONS = {
-    Backend.MOSAIC: sm90.write,
-    Backend.XLA: xla.write,
-    Backend.REFERENCE: reference.write,
-}
 
 
 def write_kv(
@@ -32,7 +26,7 @@ def write_kv(
         check_operand(name, x, pool, layer, batch)
         if x.shape[1] != pool.group.kv_heads:
             raise LayoutError(f"{name} has {x.shape[1]} heads, but the pool {pool.group.kv_heads}")
-    write = _IMPLEMENTATIONS[resolve(backend, pool.group, k.dtype)]
+    write = implementation("kv_write", resolve(backend, pool.group, k.dtype)).write
     kv = jnp.stack([k, v], axis=1)
     places = jnp.asarray(layer, jnp.int32), *places_of(batch, pool)
     if pool.scales is None:

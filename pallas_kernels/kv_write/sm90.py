@@ -14,10 +14,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from kv_layout import Pool
-from pallas_kernels import hopper
-from pallas_kernels.hopper import MAX_COPY_WIDTH, Ref
+from pallas_kernels.sm90 import hopper
+from pallas_kernels.sm90.hopper import MAX_COPY_WIDTH, Ref
 
-_TOKENS = 8  # a thread block
+_TOKENS = 8  # of one thread block
 
 
 def write(

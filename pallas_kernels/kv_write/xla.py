@@ -13,7 +13,7 @@ def write(
     pages: Int[Array, " tokens"],
     offsets: Int[Array, " tokens"],
 ) -> Pool:
-    # Whole rows of a matrix: for any other scatter, XLA transposes the pool there and back.
+    # Scatters whole rows of a matrix. For any other scatter, XLA transposes the pool and back.
     rows, index = pool.data.reshape(-1, kv.shape[-1]), _rows(pool, layer, pages, offsets)
     return pool.with_data(rows.at[index].set(kv.reshape(len(index), -1), mode="drop"))
 

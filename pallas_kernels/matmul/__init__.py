@@ -1,1 +1,1 @@
-"""Products with a weight matrix held as `[outputs, inputs]`."""
+"""Matmuls with a weight matrix held as `[outputs, inputs]`."""

@@ -1,37 +1,38 @@
-"""With few rows a product is bound by reading its weights, and the Mosaic backend has kernels
+"""With few rows a matmul is bound by reading its weights, and the Mosaic backend has kernels
 for it. With many it is bound by arithmetic, and goes to XLA (cuBLAS) unless it is gated. FP8
 weights take a kernel at any number of rows, since cuBLAS would need them converted first.
 """
+
+from types import ModuleType
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.backend import Backend
-from pallas_kernels.hopper import SWIZZLE_ROWS
-from pallas_kernels.matmul import sm90, xla
+from pallas_kernels.backend import Backend, implementation
+from pallas_kernels.matmul import xla
 from pallas_kernels.matmul.gated import Gated
-from pallas_kernels.matmul.sm90 import Activation, Weight
+from pallas_kernels.matmul.types import Activation, Weight
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.types import Normed
 from pallas_kernels.norm.xla import sum_partials
 
 type Rows = Float[Array, "rows inputs"]
-# A product as partial sums, which the kernel that reads it adds up at no extra cost.
-type PartialSums = Float[Array, "terms rows outputs"]
+# A split-K matmul's result. The kernel that reads it adds up the splits at no extra cost.
+type PartialSums = Float[Array, "splits rows outputs"]
 
 
 def padded_rows(rows: int, backend: Backend) -> int:
-    """Mosaic's products take one row, or whole tiles of them."""
-    return rows + -rows % SWIZZLE_ROWS if backend is Backend.MOSAIC and rows > 1 else rows
+    """How many rows to pad to: Mosaic's matmuls take one row, or whole tiles of them."""
+    return mosaic.padded_rows(rows) if (mosaic := _mosaic(backend)) else rows
 
 
 def matmul(x: Rows | Gated, weight: Weight, *, backend: Backend) -> PartialSums:
     if isinstance(x, Gated):
-        if backend is Backend.MOSAIC and sm90.fuses(x.shape[0], weight, gated=False):
-            return sm90.row_matmul(x, weight, None)[0]
+        if (mosaic := _mosaic(backend)) and mosaic.fuses(x.shape[0], weight, gated=False):
+            return mosaic.row_matmul(x, weight, None)[0]
         x = x.value()
-    return _product(x, weight, None, backend)
+    return _matmul(x, weight, None, backend)
 
 
 def gated_matmul(
@@ -48,7 +49,7 @@ def gated_matmul(
     block of columns of `values`.
     """
     if factors is None:
-        return _product(x, weight, activation, backend)[0]
+        return _matmul(x, weight, activation, backend)[0]
     (values, i), outputs = factors, weight.shape[0]
     up = lax.dynamic_slice_in_dim(values, i * outputs, outputs, axis=1)
     return (activation(sum_partials(matmul(x, weight, backend=backend))) * up).astype(x.dtype)
@@ -57,24 +58,28 @@ def gated_matmul(
 def normed_matmul(
     x: Normed, weight: Weight, activation: Activation | None = None, *, backend: Backend
 ) -> tuple[Rows, Rows, PartialSums]:
-    """The residual's value, its norm, and that norm's product: gated, if given an activation.
+    """The residual's value, its norm, and that norm's matmul: gated, if given an activation.
 
     For one row, the Mosaic backend does it all in one kernel.
     """
-    if backend is Backend.MOSAIC and sm90.fuses(x.shape[0], weight, gated=bool(activation)):
-        terms, (hidden, normed) = sm90.row_matmul(x, weight, activation)
-        return hidden, hidden if normed is None else normed, terms
+    if (mosaic := _mosaic(backend)) and mosaic.fuses(x.shape[0], weight, gated=bool(activation)):
+        partials, (hidden, normed) = mosaic.row_matmul(x, weight, activation)
+        return hidden, hidden if normed is None else normed, partials
     hidden, normed = add_norm(x.residual, x.weight, x.eps, backend=backend)
     normed = hidden if normed is None else normed
-    return hidden, normed, _product(normed, weight, activation, backend)
+    return hidden, normed, _matmul(normed, weight, activation, backend)
 
 
-def _product(
+def _mosaic(backend: Backend) -> ModuleType | None:
+    return implementation("matmul", backend) if backend is Backend.MOSAIC else None
+
+
+def _matmul(
     x: Rows, weight: Weight, activation: Activation | None, backend: Backend
 ) -> PartialSums:
-    if backend is Backend.MOSAIC and sm90.suits(len(x), weight, gated=bool(activation)):
-        return sm90.matmul(x, weight, activation)
+    if (mosaic := _mosaic(backend)) and mosaic.suits(len(x), weight, gated=bool(activation)):
+        return mosaic.matmul(x, weight, activation)
     if activation is None:
         return xla.matmul(x, weight)[None]
-    gate, up = jnp.split(sum_partials(_product(x, weight, None, backend)), 2, axis=1)
+    gate, up = jnp.split(sum_partials(_matmul(x, weight, None, backend)), 2, axis=1)
     return (activation(gate) * up).astype(x.dtype)[None]

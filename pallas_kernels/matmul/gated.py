@@ -1,4 +1,4 @@
-"""A gate that has been multiplied, but not yet activated."""
+"""A gate whose activation is deferred, so that the next matmul can fuse it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,9 +15,9 @@ from pallas_kernels.norm.xla import sum_partials
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Gated:
-    """`activation(sum(terms)) * factors[:, block]`, left undone until a product needs it."""
+    """`activation(sum(terms)) * factors[:, block]`, computed by the matmul that reads it."""
 
-    terms: Float[Array, "terms rows width"]
+    terms: Float[Array, "splits rows width"]  # the gate, as partial sums
     factors: Float[Array, "rows blocks width"]
     block: Int[Array, "1"]
     activation: Callable[[Array], Array] = field(metadata={"static": True})
@@ -25,7 +25,7 @@ class Gated:
     @classmethod
     def of(
         cls,
-        terms: Float[Array, "terms rows width"],
+        terms: Float[Array, "splits rows width"],
         factors: Float[Array, "rows blocks*width"],
         block: Int[Array, ""],
         activation: Callable[[Array], Array],

@@ -1,4 +1,4 @@
-"""The products in plain JAX, which is also their reference."""
+"""The matmuls in plain JAX, which is also their reference."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -25,7 +25,7 @@ def matmul(
 def _matmul_in_blocks(
     x: Float[Array, "rows inputs"], weight: Quantized, dtype: DTypeLike
 ) -> Float[Array, "rows outputs"]:
-    """XLA would convert a whole operand before a product, so it gets a few outputs at a time."""
+    """XLA would convert a whole operand before a matmul, so it gets a few outputs at a time."""
     outputs, inputs = weight.shape
     size = min(max(_BLOCK_ELEMENTS // inputs, 1), outputs)
 
@@ -33,9 +33,9 @@ def _matmul_in_blocks(
         # The last block is moved back until it fits, both here and in `out`.
         block = slice_rows(weight, i * size, size)
         if isinstance(block, FP8):  # scaled afterwards, so that the weights are not rounded again
-            product = matmul(x, block.values.astype(x.dtype), jnp.float32) * block.scales
+            part = matmul(x, block.values.astype(x.dtype), jnp.float32) * block.scales
         else:
-            product = matmul(x, dequantize(block, x.dtype), jnp.float32)
-        return lax.dynamic_update_slice_in_dim(out, product.astype(dtype), i * size, axis=1)
+            part = matmul(x, dequantize(block, x.dtype), jnp.float32)
+        return lax.dynamic_update_slice_in_dim(out, part.astype(dtype), i * size, axis=1)
 
     return lax.fori_loop(0, -(-outputs // size), write_block, jnp.zeros((len(x), outputs), dtype))

@@ -1,7 +1,7 @@
 from jaxtyping import Array, Float
 
-from pallas_kernels.backend import Backend
-from pallas_kernels.norm import sm90, xla
+from pallas_kernels.backend import Backend, implementation
+from pallas_kernels.norm import xla
 from pallas_kernels.norm.types import Normed, Residual
 
 
@@ -12,8 +12,10 @@ def add_norm(
 
     The Mosaic backend does it in one kernel where the width is a multiple of 8, from 128 up.
     """
-    if backend is Backend.MOSAIC and sm90.suits(residual.hidden.shape[1]):
-        return sm90.add_norm(Normed(residual, weight, eps))
+    if backend is Backend.MOSAIC:
+        mosaic = implementation("norm", backend)
+        if mosaic.suits(residual.hidden.shape[1]):
+            return mosaic.add_norm(Normed(residual, weight, eps))
     hidden = xla.settle(residual, eps).astype(residual.hidden.dtype)
     if weight is None:
         return hidden, None

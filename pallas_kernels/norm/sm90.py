@@ -14,10 +14,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels import hopper
-from pallas_kernels.hopper import LANES, Ref, load_vector
 from pallas_kernels.norm.types import Normed
 from pallas_kernels.norm.xla import sum_partials
+from pallas_kernels.sm90 import hopper
+from pallas_kernels.sm90.hopper import LANES, Ref, load_vector
 
 type Row = list[Array]
 
@@ -46,7 +46,7 @@ def results(x: Normed) -> tuple[Any, Any]:
 def settle(
     refs: Normed, row: Array | int, meanwhile: Callable[[], None] = lambda: None
 ) -> tuple[Row, Row]:
-    """A row of the residual's value, and of its norm. `meanwhile` runs while the loads fly."""
+    """A row of the residual's value, and of its norm. `meanwhile` overlaps the loads."""
     residual, width = refs.residual, refs.shape[1]
 
     def rms_norm(row: Row, weight: Row) -> Row:
@@ -63,11 +63,11 @@ def settle(
     norm, weight = (None if ref is None else load(ref) for ref in (residual.norm, refs.weight))
     scalar = None if residual.scalar is None else residual.scalar[0].astype(jnp.float32)
     stacked: Ref = residual.terms
-    terms = [load(stacked.at[i, row]) for i in range(0 if stacked is None else stacked.shape[0])]
+    partials = [load(stacked.at[i, row]) for i in range(0 if stacked is None else stacked.shape[0])]
     hidden = load(residual.hidden.at[row])
     meanwhile()
-    if terms:
-        added = [sum_partials(piece) for piece in zip(*terms, strict=True)]
+    if partials:
+        added = [sum_partials(piece) for piece in zip(*partials, strict=True)]
         added = added if norm is None else rms_norm(added, norm)
         hidden = [x + y for x, y in zip(hidden, added, strict=True)]
     hidden = [(x if scalar is None else x * scalar).astype(refs.dtype) for x in hidden]

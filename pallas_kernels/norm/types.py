@@ -10,18 +10,18 @@ from jaxtyping import Array, Float
 
 
 class Residual(NamedTuple):
-    """`(hidden + norm(sum(terms))) * scalar`, left undone until a norm needs it."""
+    """`(hidden + norm(sum(terms))) * scalar`, computed by the norm that reads it."""
 
     hidden: Float[Array, "rows width"]
-    terms: Float[Array, "terms rows width"] | Sequence[Array] | None = None
-    norm: Float[Array, " width"] | None = None  # its weight; None adds the terms as they are
+    terms: Float[Array, "splits rows width"] | Sequence[Array] | None = None  # partial sums
+    norm: Float[Array, " width"] | None = None  # its weight; None adds the sum as it is
     scalar: Float[Array, "1"] | None = None
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Normed:
-    """A residual's norm, left undone until a product needs it. With no weight there is no norm."""
+    """A residual's norm, computed by the matmul that reads it. Without a weight, no norm."""
 
     residual: Residual
     weight: Float[Array, " width"] | None

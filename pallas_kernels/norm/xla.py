@@ -18,11 +18,13 @@ def rms_norm(
     return x if weight is None else x * weight
 
 
-def sum_partials(terms: Float[Array, "terms *shape"] | Sequence[Array]) -> Float[Array, "*shape"]:
-    return reduce(jnp.add, (term.astype(jnp.float32) for term in terms))
+def sum_partials(terms: Float[Array, "splits *shape"] | Sequence[Array]) -> Float[Array, "*shape"]:
+    """Adds up a split-K matmul's partial sums, in float32."""
+    return reduce(jnp.add, (split.astype(jnp.float32) for split in terms))
 
 
 def settle(residual: Residual, eps: float) -> Float[Array, "*rows width"]:
+    """Computes a deferred residual's value."""
     hidden, terms, norm, scalar = residual
     if terms is not None:
         hidden += sum_partials(terms) if norm is None else rms_norm(sum_partials(terms), norm, eps)

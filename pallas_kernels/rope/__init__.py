@@ -1,1 +1,1 @@
-"""From a QKV product to attention: head norms, rotary embedding and the KV write."""
+"""From a QKV matmul to attention: head norms, rotary embedding and the KV write."""

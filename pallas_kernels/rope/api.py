@@ -2,17 +2,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kv_layout import Batch, Pool
-from pallas_kernels.backend import Backend
-from pallas_kernels.hopper import LANES
+from pallas_kernels.backend import Backend, implementation
 from pallas_kernels.kv_write.api import places_of, write_kv
 from pallas_kernels.norm.xla import sum_partials
-from pallas_kernels.rope import sm90
 from pallas_kernels.rope.reference import finish_head
 from pallas_kernels.rope.types import Rotation
 
 
 def rotate_and_write(
-    qkv: Float[Array, "terms tokens features"],
+    qkv: Float[Array, "splits tokens features"],
     rotation: Rotation,
     pool: Pool,
     layer: Int[Array, ""],
@@ -31,16 +29,18 @@ def rotate_and_write(
     head is normed, values only if `norm_values`. Queries and keys are rotated. The Mosaic backend
     does it all in one kernel from head size 256 up.
 
-    The queries have the pool's dtype or, if it is quantised, the product's. On the Mosaic backend,
-    whose terms may be float32, they are always bfloat16.
+    The queries have the pool's dtype or, if it is quantised, that of `qkv`. On the Mosaic backend,
+    whose partial sums may be float32, they are always bfloat16.
     """
     dim, unquantized = pool.group.head_dim, jnp.bfloat16 if backend is Backend.MOSAIC else qkv.dtype
     dtype = pool.data.dtype if pool.scales is None else unquantized
     qkv = qkv.reshape(*qkv.shape[:2], -1, dim)
     v_eps = eps if norm_values else None
-    if backend is Backend.MOSAIC and dim % (2 * LANES) == 0:
+    if backend is Backend.MOSAIC and (mosaic := implementation("rope", backend)).suits(dim):
         places = (layer[None], *places_of(batch, pool))
-        return sm90.rotate_and_write(qkv, rotation, pool, places, heads, eps, v_eps, q_norm, k_norm)
+        return mosaic.rotate_and_write(
+            qkv, rotation, pool, places, heads, eps, v_eps, q_norm, k_norm
+        )
 
     def halves(x: Array) -> tuple[Array, Array]:
         return x[..., : dim // 2], x[..., dim // 2 :]

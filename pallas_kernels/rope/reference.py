@@ -6,6 +6,8 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.rope.types import Rotation
 
+__all__ = ["Halves", "Rotation", "finish_head"]
+
 type Halves = tuple[Float[Array, "*heads half"], Float[Array, "*heads half"]]
 
 

@@ -12,19 +12,23 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from kv_layout import Pool
-from pallas_kernels import hopper
-from pallas_kernels.hopper import Ref, div, load_vector, rem
 from pallas_kernels.norm.xla import sum_partials
 from pallas_kernels.quantized import E4M3, scale_for
 from pallas_kernels.rope.reference import Halves, finish_head
 from pallas_kernels.rope.types import Rotation
+from pallas_kernels.sm90 import hopper
+from pallas_kernels.sm90.hopper import LANES, Ref, div, load_vector, rem
 
 _FEW_TOKENS = 128
 
 
+def suits(dim: int) -> bool:
+    return dim % (2 * LANES) == 0  # each half of a head is spread over the lanes
+
+
 @jax.jit(static_argnames=("heads", "eps", "v_eps"))
 def rotate_and_write(
-    qkv: Float[Array, "terms tokens all_heads dim"],
+    qkv: Float[Array, "splits tokens all_heads dim"],
     rotation: Rotation,
     pool: Pool,
     places: tuple[Array, Array, Array],  # the layer, then each token's page and offset in it
@@ -34,7 +38,7 @@ def rotate_and_write(
     q_norm: Float[Array, " dim"] | None,
     k_norm: Float[Array, " dim"] | None,
 ) -> tuple[Float[Array, "tokens heads dim"] | None, Pool]:
-    terms, tokens, all_heads, dim = qkv.shape
+    splits, tokens, all_heads, dim = qkv.shape
     halves = pl.ds(0, dim // 2), pl.ds(dim // 2, dim // 2)
     kv_heads, slabs, scales = (all_heads - heads) // 2, None, None
     # A warpgroup finishes its heads one after another, so few tokens get one for each head.
@@ -66,9 +70,9 @@ def rotate_and_write(
         own = Rotation(*(load_vector(ref.at[token]) for ref in angles))
 
         def load_run(first: Array, count: int) -> list[Halves]:
-            """Loads come before the first store, which the compiler could not move one past."""
+            """Loads a run of heads before any is stored: the compiler cannot reorder the two."""
             return [
-                load(*(qkv_ref.at[term, token, first + head] for term in range(terms)))
+                load(*(qkv_ref.at[split, token, first + head] for split in range(splits)))
                 for head in range(count)
             ]
 

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 
 class Rotation(NamedTuple):
-    """Of each channel with the one half a head away."""
+    """Each token's cosines and sines. Channel `i` is rotated with channel `i + dim // 2`."""
 
     cos: Float[Array, "tokens half"]
     sin: Float[Array, "tokens half"]

@@ -5,9 +5,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kv_layout import Layout
-from pallas_kernels import Backend, eviction
+from pallas_kernels import Backend
 from pallas_kernels.attention.sm90 import gather
 from pallas_kernels.matmul.sm90 import mxfp4
+from pallas_kernels.sm90 import internals
 
 
 @pytest.fixture(params=list(Layout))
@@ -46,8 +47,8 @@ def interpreter(monkeypatch):
     # It runs no inline code. Only the GPU's tests cover the addresses and the registers there.
     monkeypatch.setattr(mxfp4, "convert", convert_whole_arrays)
     monkeypatch.setattr(gather, "gather", gather_row_by_row)
-    monkeypatch.setattr(eviction, "hint_last_copy", lambda: None)
-    monkeypatch.setattr(gather, "await_gathers", lambda pending: None)
+    monkeypatch.setattr(internals, "hint_last_copy", lambda: None)
+    monkeypatch.setattr(internals, "cp_async_wait", lambda pending: None)
     params = plgpu.InterpretGPUParams(detect_races=True)
     with jax.default_device(jax.devices("cpu")[0]), plgpu.force_gpu_interpret_mode(params):
         yield

@@ -1,6 +1,5 @@
-"""The products, norms and rotation around attention, against float32 NumPy."""
+"""The matmuls, norms and rotation around attention, against float32 NumPy."""
 
-import re
 from functools import partial
 
 import jax
@@ -9,12 +8,10 @@ import numpy as np
 import pytest
 
 from kv_layout import Layout
-from pallas_kernels import Backend, eviction
+from pallas_kernels import Backend
 from pallas_kernels.matmul.api import gated_matmul, matmul, normed_matmul
 from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.matmul.sm90 import gated_gemm
-from pallas_kernels.matmul.sm90.tiled_gemm import products
-from pallas_kernels.matmul.sm90.weights import Weights
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.types import Normed, Residual
 from pallas_kernels.rope import sm90 as rope_kernel
@@ -55,7 +52,7 @@ def run(function, backend, *args, **static):
     ("rows", "inputs", "outputs"),
     [(8, 128, 64), (32, 4096, 128), (8, 896, 192), (16, 2880, 64), (1, 6144, 128), (1, 64, 64)],
 )
-def test_matmul_terms_add_up_to_the_product(backend, normal, rows, inputs, outputs):
+def test_matmul_partial_sums_add_up_to_the_product(backend, normal, rows, inputs, outputs):
     x, weight = normal(rows, inputs), normal(outputs, inputs)
     assert_rows_close(f32(run(matmul, backend, x, weight)).sum(0), f32(x) @ f32(weight).T, 4e-3)
 
@@ -75,7 +72,7 @@ def test_gated_matmul_multiplies_by_the_second_half_or_by_given_factors(backend,
 
 
 @pytest.mark.parametrize("rows", [1, 5, 140])
-def test_the_products_take_fp8_weights_at_any_number_of_rows(backend, normal, rows):
+def test_the_matmuls_take_fp8_weights_at_any_number_of_rows(backend, normal, rows):
     weight, dense = random_weight("fp8", (128, 384), np.random.default_rng(0))
     x, factors = normal(rows, 384), normal(rows, 256)
     product = f32(x) @ dense.T
@@ -90,7 +87,7 @@ def test_the_products_take_fp8_weights_at_any_number_of_rows(backend, normal, ro
     assert_rows_close(with_factors, gelu(product) * f32(factors[:, 128:]), 8e-3)
 
 
-def test_a_gated_product_of_many_rows_takes_its_tiles_in_turn(backend, normal, monkeypatch):
+def test_a_gated_matmul_of_many_rows_takes_its_tiles_in_turn(backend, normal, monkeypatch):
     """Each block has several tiles, and the last tile of rows is partial."""
     monkeypatch.setattr(gated_gemm, "SMS", 4)
     monkeypatch.setattr(gated_gemm, "_BAND", 3)
@@ -104,7 +101,7 @@ def test_a_gated_product_of_many_rows_takes_its_tiles_in_turn(backend, normal, m
     ("rows", "width", "kind"),
     [(1, 2560, "plain"), (1, 576, "plain"), (1, 256, "fp8"), (8, 256, "plain")],
 )
-def test_a_product_takes_a_norm_or_a_gate_that_is_still_undone(backend, normal, rows, width, kind):
+def test_a_matmul_takes_a_deferred_norm_or_gate(backend, normal, rows, width, kind):
     weight, dense = random_weight(kind, (256, width), np.random.default_rng(0))
     hidden, terms, scalar = normal(rows, width), f32(normal(3, rows, width)), normal(1)
     (before, after), factors = normal(2, width), normal(rows, 3 * width)
@@ -227,31 +224,6 @@ def test_each_fused_kernel_lowers_for_cuda(normal, rows, hidden, kind):
 
     lowered = jax.jit(layer).trace(pool).lower(lowering_platforms=("cuda",))
     assert lowered.as_text().count("@mosaic_gpu") == 4
-
-
-def test_a_kernel_has_one_hash_in_every_program_so_that_it_is_compiled_once(normal):
-    def kernel_hash(rows):
-        function = jax.jit(lambda x: add_norm(Residual(x), x[0], EPS, backend=Backend.MOSAIC))
-        text = function.trace(normal(rows, 128)).lower(lowering_platforms=("cuda",)).as_text()
-        return re.search(r'kernel_hash = "(.*?)", ', text)[1]
-
-    assert kernel_hash(2) == kernel_hash(2) != kernel_hash(3)
-
-
-@pytest.mark.parametrize(("rows", "hinted"), [(8, True), (128, False)])
-def test_weights_that_are_read_once_are_the_first_to_leave_the_l2_cache(monkeypatch, rows, hinted):
-    weight, _ = random_weight("fp8", (128, 256), np.random.default_rng(0))
-
-    def kernel_hash():
-        x = jax.ShapeDtypeStruct((1, rows, 256), jnp.bfloat16)
-        traced = jax.jit(lambda x: products(x, Weights.of(weight))).trace(x)
-        text = traced.lower(lowering_platforms=("cuda",)).as_text()
-        return re.search(r'kernel_hash = "(.*?)", ', text)[1]
-
-    monkeypatch.setattr(eviction, "_EVICT_FIRST", 0)
-    other_policy = kernel_hash()
-    monkeypatch.undo()
-    assert (kernel_hash() != other_policy) == hinted
 
 
 @pytest.mark.parametrize(("inputs", "kernels"), [(32768, 1), (53248, 0)])

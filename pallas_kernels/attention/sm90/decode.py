@@ -3,7 +3,7 @@
 A thread block takes one sequence, one KV head and one split of its keys. Warpgroup 0 computes,
 and the others load keys and values into the ring.
 
-Both products are transposed (K Q^T, then V^T P), so that keys and channels fill wgmma's 64 rows,
+Both matmuls are transposed (K Q^T, then V^T P), so that keys and channels fill wgmma's 64 rows,
 and the few (token, query head) pairs are its columns, of which 8 are enough. The queries and the
 accumulator then stay small at any head size, and shared memory goes to the ring.
 
@@ -24,12 +24,12 @@ from jaxtyping import Array, Float, Int
 
 from kv_layout import Pool
 from kv_layout.batch import locate
-from pallas_kernels import hopper
 from pallas_kernels.attention.sm90.merge import merge
 from pallas_kernels.attention.sm90.ring import BLOCK, MASKED, Keys, Pieces, Ring
 from pallas_kernels.attention.sm90.tuning import DecodePlan
 from pallas_kernels.attention.spans import Spans, oldest_key, sink_weight
-from pallas_kernels.hopper import (
+from pallas_kernels.sm90 import hopper
+from pallas_kernels.sm90.hopper import (
     SWIZZLE_ROWS,
     SWIZZLED,
     Ref,
@@ -42,7 +42,7 @@ from pallas_kernels.hopper import (
 
 
 class Finish(NamedTuple):
-    """What a block needs to give the result itself."""
+    """What a thread block needs to write the final output, when no merge follows."""
 
     sinks: Float[Array, " heads"] | None
     group: int  # query heads for each KV head
@@ -126,7 +126,7 @@ def _attend(
         first_block = div(first, BLOCK) + before
 
         def block_at(step: Array) -> Array:
-            """The last goes first, so that it is scrubbed while the others are on their way."""
+            """Visits the last block first, so that its scrubbing overlaps the other loads."""
             return first_block + jnp.where(step == 0, steps, step) - 1
 
         @pl.when(wg > 0)
@@ -148,7 +148,7 @@ def _attend(
             def add_block(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
                 out, old_max, row_sums = state
                 block, k = block_at(step), ring.acquire(2 * step)
-                scores = hopper.product(k, q_smem.transpose((1, 0))) * scale
+                scores = hopper.matmul(k, q_smem.transpose((1, 0))) * scale
                 ring.release(2 * step)
                 # Pair p is token p // per_token. Comparing in units of pairs needs no division.
                 age = iota(shape, 1) - (block * BLOCK - past + iota(shape, 0)) * per_token
@@ -164,7 +164,7 @@ def _attend(
 
                 v = ring.acquire(2 * step + 1)
                 pl.when(keys.overhangs(block))(lambda: keys.scrub(v, block))
-                out = hopper.product(v.transpose((1, 0)), weights_smem.transpose((1, 0)), plus=out)
+                out = hopper.matmul(v.transpose((1, 0)), weights_smem.transpose((1, 0)), plus=out)
                 ring.release(2 * step + 1)
                 return out, row_max, row_sums
 
@@ -183,9 +183,8 @@ def _attend(
             row_sum = row_sums.sum(axis=0)
             if sinks_ref is not None:
                 row_sum += sink_weight(sinks, row_max)
-            row_sum = jnp.where(
-                row_sum == 0, 1.0, row_sum
-            )  # no keys: `row_max` alone makes the weight 0
+            # A split with no keys gets a weight of 0 from `row_max` alone.
+            row_sum = jnp.where(row_sum == 0, 1.0, row_sum)
             out *= down(1 / row_sum, dim)
             if finish:  # q_smem is tiled, and a copy cannot take part of a tile
                 out = plgpu.layout_cast(out.astype(q.dtype), plgpu.Layout.WGMMA_TRANSPOSED)

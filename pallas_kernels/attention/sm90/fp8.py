@@ -19,10 +19,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from kv_layout import Pool
-from pallas_kernels import eviction, hopper
 from pallas_kernels.attention.sm90.ring import BLOCK, Keys, Ring
-from pallas_kernels.hopper import MAX_COPY_WIDTH, STRIP, SWIZZLED, Ref, div, rem
 from pallas_kernels.quantized import E4M3
+from pallas_kernels.sm90 import hopper, internals
+from pallas_kernels.sm90.hopper import MAX_COPY_WIDTH, STRIP, SWIZZLED, Ref, div, rem
 
 _COPY_ALIGNMENT = 32  # float32 scales: a copy moves, and lands on, a multiple of 128 bytes
 
@@ -56,11 +56,11 @@ class ConvertingRing(Ring):
 
     @property
     def _parts(self) -> int:
-        """Stages to an item."""
+        """How many stages make up one item of the ring."""
         return self.buffers.shape[2] // self.stages.shape[2]
 
     def _place(self, stage: Array) -> tuple[Array, Array, Array]:
-        """Of this loader's nth stage: its buffer, its item, and which part of that it is."""
+        """The buffer of this loader's nth stage, its item, and its part of that item."""
         loader = rem(lax.axis_index("wg"), self.loaders)
         item = div(stage, self._parts) * self.loaders + loader
         return loader * self._depth + rem(stage, self._depth), item, rem(stage, self._parts)
@@ -82,7 +82,7 @@ class ConvertingRing(Ring):
             for i, piece in enumerate(pieces):
                 piece += rem(item, 2) * keys.value_offset
                 target = self.stages.at[slot, pl.ds(i * rows, rows)]
-                eviction.copy(values.at[piece, :, channels], target, landed, once=keys.once)
+                internals.tma_load(values.at[piece, :, channels], target, landed, once=keys.once)
                 target = self.scales.at[slot, pl.ds(i * pitch, pitch)]
                 plgpu.copy_gmem_to_smem(scales.at[pl.ds(piece * rows, pitch)], target, landed)
             oldest = stage - (self._depth - 1)

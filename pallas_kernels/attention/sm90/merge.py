@@ -1,6 +1,6 @@
 """Merges the decode kernel's splits: each is a mean of values, with the log of its weight.
 
-A few splits are added one by one. Many would take microseconds that way, and are a product.
+A few splits are added one by one. Many would take microseconds that way, so they are a matmul.
 """
 
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import hopper
 from pallas_kernels.attention.spans import sink_weight
-from pallas_kernels.hopper import LANES, SWIZZLE_ROWS, SWIZZLED, Ref, div, load_vector
+from pallas_kernels.sm90 import hopper
+from pallas_kernels.sm90.hopper import LANES, SWIZZLE_ROWS, SWIZZLED, Ref, div, load_vector
 
-TILE = 64  # the product takes a multiple of this many splits
-_CHANNELS = 64  # of one product
+TILE = 64  # the matmul takes a multiple of this many splits
+_CHANNELS = 64  # of one matmul
 
 type Means = Float[Array, "seqs kv_heads splits columns dim"]
 type Merged = Float[Array, "tokens heads dim"]
@@ -32,7 +32,7 @@ def merge(
     sinks: Float[Array, " heads"] | None,
 ) -> Merged:
     _, _, splits, _, dim = means.shape
-    how = _as_a_product if splits % TILE == 0 else _in_xla if dim % LANES else _one_by_one
+    how = _as_matmul if splits % TILE == 0 else _in_xla if dim % LANES else _one_by_one
     return how(means, log_weights, sequences, columns, sinks)
 
 
@@ -64,7 +64,7 @@ def _one_by_one(
 def _in_xla(
     means: Means, log_weights: Array, sequences: Array, columns: Array, sinks: Array | None
 ) -> Merged:
-    """One by one, where there are too few channels to spread over a warpgroup."""
+    """Adds the splits in XLA, where there are too few channels to spread over a warpgroup."""
     heads, kv_heads = columns.shape[1], means.shape[1]
     ours = sequences[:, None], jnp.arange(heads) // (heads // kv_heads), slice(None), columns
     logs, vectors = (jnp.unstack(x[ours], axis=2) for x in (log_weights[..., None], means))
@@ -72,7 +72,7 @@ def _in_xla(
     return jnp.where(sequences[:, None, None] >= 0, mean, 0).astype(means.dtype)
 
 
-def _as_a_product(
+def _as_matmul(
     means: Means, log_weights: Array, sequences: Array, columns: Array, sinks: Array | None
 ) -> Merged:
     """The channels are wgmma's rows. It takes at least 8 columns, which are all the same."""
@@ -115,7 +115,7 @@ def _as_a_product(
                 row_sum += sink_weight(sinks[head], row_max)
 
             plgpu.barrier_wait(landed)
-            weighted = hopper.product(means_smem.transpose((1, 0)), weights_smem.transpose((1, 0)))
+            weighted = hopper.matmul(means_smem.transpose((1, 0)), weights_smem.transpose((1, 0)))
             mean = weighted / hopper.down(row_sum, _CHANNELS)
             hopper.store_small(target, mean.max(axis=1))
 

@@ -9,7 +9,7 @@ Warpgroup 2 loads keys and values into the ring. Warpgroups 0 and 1 compute:
 - Up to head size 256, each has 64 of the tile's 128 tokens.
 - At head size 512 an accumulator would not fit in one warpgroup's registers. The tile is 64
   tokens, and each takes 256 channels of Q, K, V and the output. They add their halves of the
-  scores through shared memory, so no product is computed twice.
+  scores through shared memory, so no matmul is computed twice.
 """
 
 import math
@@ -24,11 +24,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from kv_layout import Pool
-from pallas_kernels import hopper
 from pallas_kernels.attention.sm90.ring import BLOCK, MASKED, Keys, Pieces, Ring
 from pallas_kernels.attention.sm90.tuning import Buffers
 from pallas_kernels.attention.spans import Spans, oldest_key, sink_weight
-from pallas_kernels.hopper import SWIZZLE_ROWS, SWIZZLED, Ref, div, iota, rem
+from pallas_kernels.sm90 import hopper
+from pallas_kernels.sm90.hopper import SWIZZLE_ROWS, SWIZZLED, Ref, div, iota, rem
 
 _ROWS = 64  # of one wgmma
 _SCORES = (_ROWS, BLOCK)
@@ -129,13 +129,13 @@ def attend(
                 whole = by_channel and not exchanges
                 parts = ((0, 0), (1, width)) if whole else ((wg, left),)
 
-                def product(acc: Ref) -> Array:
+                def accumulate(acc: Ref) -> Array:
                     for part, channel in parts:
                         channels = k.at[:, pl.ds(channel, width)]
                         plgpu.wgmma(acc, q_smem.at[part], channels.transpose((1, 0)))
                     return acc[...]
 
-                scores = pl.run_scoped(product, plgpu.ACC(_SCORES, jnp.float32))
+                scores = pl.run_scoped(accumulate, plgpu.ACC(_SCORES, jnp.float32))
                 ring.release(2 * step)
                 if halves is not None:
                     # Each writes the buffer that it read last, so one barrier is enough.
@@ -163,7 +163,7 @@ def attend(
                     pl.when(wg == 0)(lambda: keys.scrub(v, block))
                     meet()
 
-                out = hopper.product(weights, v.at[:, pl.ds(left, width)], plus=out)
+                out = hopper.matmul(weights, v.at[:, pl.ds(left, width)], plus=out)
                 ring.release(2 * step + 1)
                 return _Softmax(out, row_max, row_sum)
 

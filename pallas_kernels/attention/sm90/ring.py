@@ -16,8 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from kv_layout import Pool
-from pallas_kernels import eviction
-from pallas_kernels.hopper import STRIP, SWIZZLED, Ref, div, iota, rem
+from pallas_kernels.sm90 import internals
+from pallas_kernels.sm90.hopper import STRIP, SWIZZLED, Ref, div, iota, rem
 
 BLOCK = 64
 MASKED = -1e30  # the running maximum of a row that has seen no key; finite, so that it cancels
@@ -61,7 +61,7 @@ class Keys(NamedTuple):
 
     @property
     def value_offset(self) -> int:
-        """From a piece of keys to the piece of their values."""
+        """The distance, in pieces, from keys to their values."""
         return self.pool.group.kv_heads * self.pool.page_size // self.pieces.rows
 
     def overhangs(self, block: Array) -> Array:
@@ -89,7 +89,7 @@ class Ring:
 
     @staticmethod
     def copies(page_size: int) -> int:
-        """That arrive on an item's barrier."""
+        """How many copies arrive on an item's barrier."""
         return -(-BLOCK // page_size)
 
     @classmethod
@@ -125,7 +125,7 @@ class Ring:
             slot = rem(item, self.slots)
             self.await_free(item)
             for start, piece in pieces.items():
-                eviction.copy(
+                internals.tma_load(
                     keys.pieces.values.at[piece + offset],
                     self.buffers.at[slot, pl.ds(start, rows)],
                     self.filled.at[slot],

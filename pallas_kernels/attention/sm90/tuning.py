@@ -7,11 +7,11 @@ from pallas_kernels.attention.sm90 import merge
 from pallas_kernels.attention.sm90.fp8 import ConvertingRing
 from pallas_kernels.attention.sm90.gather import GatheringRing
 from pallas_kernels.attention.sm90.ring import BLOCK, Ring
-from pallas_kernels.hopper import MAX_COPY_WIDTH, SMS, SWIZZLE_ROWS
+from pallas_kernels.sm90.hopper import MAX_COPY_WIDTH, SMS, SWIZZLE_ROWS
 
 _SMEM_BYTES = 224 * 1024  # of 227 KiB; the rest is for barriers and reductions
 _MAX_SCALE_BYTES = 1024  # of one FP8 stage
-_UNSPLIT_BLOCKS = 3  # of keys. So few take less time in turn than a merge does
+_UNSPLIT_BLOCKS = 3  # up to this many blocks of keys, splitting saves less than a merge costs
 
 # Queries x heads per KV head. At head 512, this many already fill the decode kernel's registers.
 MAX_DECODE_ROWS = 40
@@ -20,7 +20,7 @@ MAX_DECODE_ROWS = 40
 @dataclass(frozen=True)
 class Buffers:
     slots: int  # of the ring
-    stages: int = 0  # in which FP8 lands
+    stages: int = 0  # buffers that hold FP8 before it is converted
     loaders: int = 1  # warpgroups
 
     def ring(self, pool: Pool, readers: int) -> Ring:

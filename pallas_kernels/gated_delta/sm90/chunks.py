@@ -1,4 +1,4 @@
-"""A ragged batch in chunks of 64 tokens. Each sequence has whole ones, which zeros fill."""
+"""A ragged batch in chunks of 64 tokens. Zeros pad each sequence to whole chunks."""
 
 from typing import NamedTuple, Self
 
@@ -40,7 +40,7 @@ class Chunks(NamedTuple):
     def join(
         self, x: Float[Array, "chunks size width"], batch: Batch
     ) -> Float[Array, "tokens width"]:
-        """Back to the packed token axis, with zeros for padding."""
+        """Returns the chunks' rows to the packed token axis, with zeros for padding."""
         sequence, offset, real = locate(batch.query_starts, batch.num_tokens)
         rows = lax.collapse(x, 0, 2)[self.firsts[sequence] * CHUNK + offset]
         return jnp.where(real[:, None], rows, 0)

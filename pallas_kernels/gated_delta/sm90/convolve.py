@@ -12,13 +12,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from kv_layout import StateGroup
-from pallas_kernels import hopper
 from pallas_kernels.backend import BackendError
 from pallas_kernels.gated_delta.reference import NORM_EPS
 from pallas_kernels.gated_delta.slots import History
 from pallas_kernels.gated_delta.sm90.chunks import CHUNK, Chunks
 from pallas_kernels.gated_delta.sm90.tiles import OPERAND, operand_buffer, publish, spread
-from pallas_kernels.hopper import Ref, iota
+from pallas_kernels.sm90 import hopper
+from pallas_kernels.sm90.hopper import Ref, iota
 
 _SKEW = 8  # unused channels in each row of the window, which put eight rows in different banks
 
@@ -32,7 +32,7 @@ def convolve(
     chunks: Chunks,
     group: StateGroup,
 ) -> tuple[Heads, Heads, Heads]:
-    """The queries, keys and values."""
+    """Returns the queries, keys and values, in chunks."""
     taps, past, count = group.conv_taps, group.conv_taps - 1, len(chunks.sizes)
     if taps > CHUNK:
         raise BackendError(f"the mosaic kernels need {CHUNK} taps at most, not {taps}")
@@ -64,7 +64,7 @@ def convolve(
                 box = pl.ds(row, rows.size), pl.ds(left, dim + _SKEW)
                 plgpu.copy_gmem_to_smem(source.at[box], window.at[rows], landed)
 
-            def term(tap: int) -> Array:
+            def weighted(tap: int) -> Array:
                 own = window.at[pl.ds(lead - past + tap, CHUNK), pl.ds(0, dim)]
                 inputs = plgpu.load(own, layout=plgpu.Layout.WGMMA, optimized=False)
                 weights = spread(weight_ref.at[tap, pl.ds(left, dim)], shape, 1)
@@ -80,7 +80,7 @@ def convolve(
                 )
                 plgpu.barrier_wait(landed)
 
-                out = jax.nn.silu(sum(map(term, range(past)), term(past)))
+                out = jax.nn.silu(sum(map(weighted, range(past)), weighted(past)))
                 if length is not None:
                     scale = length * lax.rsqrt((out * out).sum(axis=1) + NORM_EPS)
                     out *= lax.broadcast_in_dim(scale, shape, [0])

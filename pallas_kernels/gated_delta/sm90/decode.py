@@ -12,24 +12,24 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kv_layout import Pool, StateGroup
-from pallas_kernels import hopper
 from pallas_kernels.gated_delta.reference import Tokens
 from pallas_kernels.gated_delta.slots import Slots
 from pallas_kernels.gated_delta.xla import Outputs
-from pallas_kernels.hopper import Ref, div, rem
+from pallas_kernels.sm90 import hopper
+from pallas_kernels.sm90.hopper import Ref, div, rem
 
 _COLUMNS = 64
 
 
 @jax.jit
 def step(tokens: Tokens, pool: Pool[StateGroup], slots: Slots) -> Outputs:
-    """As `xla.step`."""
+    """Advances each sequence by one token, as `xla.step` does."""
     group, shape = pool.group, (pool.group.key_dim, _COLUMNS)
     shared = group.heads // group.key_heads
     words = jax.new_ref(pool.slabs)
 
     def vector(ref: Ref, axis: int) -> jax.Array:
-        """That runs along this axis of the state."""
+        """Loads a vector that runs along this axis of the state."""
         return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
 
     def gated_delta_step(

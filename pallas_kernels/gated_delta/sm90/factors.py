@@ -14,16 +14,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels import hopper
 from pallas_kernels.gated_delta.sm90.chunks import CHUNK, Chunks
 from pallas_kernels.gated_delta.sm90.tiles import OPERAND, operand_buffer, publish, spread
-from pallas_kernels.hopper import Ref, div, iota, product
+from pallas_kernels.sm90 import hopper
+from pallas_kernels.sm90.hopper import Ref, div, iota, matmul
 
 _SQUARE = (CHUNK, CHUNK)
 
 
 class Factors(NamedTuple):
-    """What multiplies a chunk's errors."""
+    """The matrices that map a chunk's errors to its outputs and to the next state."""
 
     to_outputs: Float[Array, "chunks heads size size"]
     to_state: Float[Array, "chunks heads key_dim size"]
@@ -69,15 +69,15 @@ def factorize(
             between = jnp.exp(jnp.where(age >= 0, decayed[0] - decayed[1], -jnp.inf))
             plgpu.barrier_wait(landed)
 
-            overlaps = product(k, k.transpose((1, 0))) * between * beta[0]
-            scores = (product(q, k.transpose((1, 0))) * between).astype(OPERAND)
+            overlaps = matmul(k, k.transpose((1, 0))) * between * beta[0]
+            scores = (matmul(q, k.transpose((1, 0))) * between).astype(OPERAND)
             to_updates = _invert(jnp.where(age > 0, overlaps, 0), *squares) * beta[1]
 
             publish(squares[0], to_updates)
             publish(squares[1], to_updates * jnp.exp(whole - decayed[0]))
-            publish(squares[0], product(scores, squares[0]))
+            publish(squares[0], matmul(scores, squares[0]))
             plgpu.copy_smem_to_gmem(squares[0], to_outputs_ref.at[chunk, head])
-            publish(to_state, product(k.transpose((1, 0)), squares[1]))
+            publish(to_state, matmul(k.transpose((1, 0)), squares[1]))
             plgpu.copy_smem_to_gmem(to_state, to_state_ref.at[chunk, head])
             plgpu.wait_smem_to_gmem(0)
 
@@ -110,7 +110,7 @@ def _invert(
     publish(lower_smem, -lower)
     for size in (2, 4, 8, 16, 32):
         publish(inverse_smem, inverse)
-        half = product(inverse.astype(OPERAND), lower_smem)
-        corners = product(half.astype(OPERAND), inverse_smem)
+        half = matmul(inverse.astype(OPERAND), lower_smem)
+        corners = matmul(half.astype(OPERAND), inverse_smem)
         inverse = jnp.where((apart & -size) == size, corners, inverse)
     return inverse

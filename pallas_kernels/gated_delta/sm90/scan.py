@@ -14,11 +14,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from kv_layout import Pool, StateGroup
-from pallas_kernels import hopper
 from pallas_kernels.gated_delta.slots import Slots
 from pallas_kernels.gated_delta.sm90.chunks import CHUNK, Chunks
 from pallas_kernels.gated_delta.sm90.tiles import operand_buffer, publish, spread
-from pallas_kernels.hopper import Ref, div, product, rem
+from pallas_kernels.sm90 import hopper
+from pallas_kernels.sm90.hopper import Ref, div, matmul, rem
 
 _COLUMNS = 64
 _STAGES = 2  # of 64 KiB at the largest state: a third would not fit
@@ -77,9 +77,9 @@ def scan(
 
             decay = jnp.exp(spread(own.decayed, (CHUNK, _COLUMNS), 0))
             v = plgpu.load(own.v, layout=plgpu.Layout.WGMMA).astype(jnp.float32)
-            publish(errors_smem, v - decay * product(own.k, state_smem))
-            out = product(own.to_outputs, errors_smem, plus=decay * product(own.q, state_smem))
-            state = product(own.to_state, errors_smem, plus=state * jnp.exp(own.decayed[CHUNK - 1]))
+            publish(errors_smem, v - decay * matmul(own.k, state_smem))
+            out = matmul(own.to_outputs, errors_smem, plus=decay * matmul(own.q, state_smem))
+            state = matmul(own.to_state, errors_smem, plus=state * jnp.exp(own.decayed[CHUNK - 1]))
 
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             publish(out_smem, out)  # after which every warp is done with the stage

@@ -1,4 +1,4 @@
-"""What the prefill kernels do with a tile, in the layout of a wgmma accumulator."""
+"""The prefill kernels' loads and stores of tiles, in the layout of a wgmma accumulator."""
 
 from typing import Any
 
@@ -7,9 +7,9 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.hopper import SWIZZLED, Ref
+from pallas_kernels.sm90.hopper import SWIZZLED, Ref
 
-# Of every wgmma. Most operands are at most 1: they need three more bits, not bfloat16's range.
+# The dtype of every wgmma's operands. Most are at most 1, and need precision more than range.
 OPERAND = jnp.float16
 
 
@@ -24,6 +24,6 @@ def spread(ref: Ref, shape: tuple[int, int], axis: int) -> Float[Array, "rows co
 
 
 def publish(ref: Ref, x: Array) -> None:
-    """From registers to shared memory, ready for a copy or a wgmma."""
+    """Stores registers to shared memory, ready for a copy or a wgmma."""
     ref[...] = x.astype(ref.dtype)
     plgpu.commit_smem()

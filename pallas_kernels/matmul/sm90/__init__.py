@@ -1,20 +1,21 @@
-"""Dense products on Hopper: of one row, of few, and of many where cuBLAS would not do."""
+"""Dense matmuls on Hopper: a GEMV for one row, a tiled GEMM for few, a gated GEMM for many."""
 
-from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallas_kernels.hopper import LANES, SWIZZLE_ROWS
 from pallas_kernels.matmul.sm90 import gated_gemm, gemv, tiled_gemm
 from pallas_kernels.matmul.sm90.tuning import FEW_ROWS, MAX_ROWS
 from pallas_kernels.matmul.sm90.weights import Weights
+from pallas_kernels.matmul.types import Activation, Weight
 from pallas_kernels.quantized import FP8
+from pallas_kernels.sm90.hopper import LANES, SWIZZLE_ROWS
 
-type Weight = Float[Array, "_outputs inputs"] | FP8
-type Activation = Callable[[Array], Array]
+
+def padded_rows(rows: int) -> int:
+    return rows + -rows % SWIZZLE_ROWS if rows > 1 else rows
 
 
 def suits(rows: int, weight: Weight, *, gated: bool) -> bool:
@@ -26,7 +27,7 @@ def suits(rows: int, weight: Weight, *, gated: bool) -> bool:
 
 
 def fuses(rows: int, weight: Weight, *, gated: bool) -> bool:
-    """Whether `row_matmul` takes a row that is still to be computed.
+    """Whether `row_matmul` can compute a deferred row (`Normed` or `Gated`) itself.
 
     The warpgroups that convert FP8 leave too few registers for a row.
     """
@@ -37,23 +38,23 @@ def fuses(rows: int, weight: Weight, *, gated: bool) -> bool:
 @jax.jit(static_argnames="activation")
 def matmul(
     x: Float[Array, "rows inputs"], weight: Weight, activation: Activation | None
-) -> Float[Array, "terms rows outputs"]:
-    """With an activation, `weight` is a gate on top of an up, and the result is one term."""
+) -> Float[Array, "splits rows outputs"]:
+    """With an activation, `weight` is a gate on top of an up, and the result has one split."""
     if _is_one_row(len(x), weight):
         return row_matmul(x, weight, activation)[0]
     combine = activation and partial(_glu, activation)
     if combine and len(x) > FEW_ROWS and not isinstance(weight, FP8):
-        return gated_gemm.product(x, weight, combine)[None]
+        return gated_gemm.matmul(x, weight, combine)[None]
     weights = Weights.of(weight, matrices=2 if combine else 1)
-    return tiled_gemm.products(_tiled(x), weights, combine)[:, : len(x)]
+    return tiled_gemm.matmul(_tiled(x), weights, combine)[:, : len(x)]
 
 
 @jax.jit(static_argnames="activation")
 def row_matmul(
     x: gemv.Row, weight: Weight, activation: Activation | None
-) -> tuple[Float[Array, "terms 1 outputs"], tuple[Array, Array | None] | None]:
+) -> tuple[Float[Array, "splits 1 outputs"], tuple[Array, Array | None] | None]:
     combine = activation and partial(_glu, activation)
-    return gemv.product(x, Weights.of(weight, matrices=2 if combine else 1), combine)
+    return gemv.matmul(x, Weights.of(weight, matrices=2 if combine else 1), combine)
 
 
 def _is_one_row(rows: int, weight: Weight) -> bool:

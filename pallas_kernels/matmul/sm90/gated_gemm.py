@@ -1,4 +1,4 @@
-"""A gated product of many rows, whose gate and up never reach global memory.
+"""A gated matmul of many rows, whose gate and up never reach global memory.
 
 There is a thread block for each SM, and it takes tiles of 128 rows by 128 outputs in turn.
 Warpgroup 2 loads stages of 64 inputs into a ring, and runs ahead into the next tile. Warpgroups 0
@@ -15,9 +15,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels import hopper
-from pallas_kernels.hopper import SMS, SWIZZLE_ROWS, SWIZZLED, Ref, div, rem
 from pallas_kernels.matmul.sm90.stream import Combine
+from pallas_kernels.sm90 import hopper
+from pallas_kernels.sm90.hopper import SMS, SWIZZLE_ROWS, SWIZZLED, Ref, div, rem
 
 MIN_ROWS = 512  # with fewer, too many SMs idle in the last wave of tiles
 _TILE = 128
@@ -31,7 +31,7 @@ def suits(rows: int, outputs: int, inputs: int) -> bool:
     return rows >= MIN_ROWS and not (rows % SWIZZLE_ROWS or outputs % _TILE or inputs % _STAGE)
 
 
-def product(
+def matmul(
     x: Float[Array, "rows inputs"], weight: Float[Array, "2*outputs inputs"], combine: Combine
 ) -> Float[Array, "rows outputs"]:
     (rows, inputs), outputs = x.shape, len(weight) // 2
@@ -39,7 +39,7 @@ def product(
     band = max(n for n in range(1, _BAND + 1) if down % n == 0)
     blocks = min(SMS, down * across)
 
-    def many_row_matmul(
+    def gated_gemm(
         x_ref: Ref,
         w_ref: Ref,
         out_ref: Ref,
@@ -51,16 +51,16 @@ def product(
         out_smem: Ref,
     ) -> None:
         wg, block = map(lax.axis_index, ("wg", "block"))
-        turns = div(down * across - block + blocks - 1, blocks)
+        waves = div(down * across - block + blocks - 1, blocks)
 
         def for_each_tile(visit: Callable[[Array, Array, Array], None]) -> None:
-            """Gives its first row, its first output, and the count of stages before it."""
+            """Calls `visit` with each tile's first row, first output and count of past stages."""
 
-            @pl.loop(0, turns)
-            def _(turn: Array) -> None:
-                tile = turn * blocks + block
+            @pl.loop(0, waves)
+            def _(wave: Array) -> None:
+                tile = wave * blocks + block
                 row = div(tile, band * across) * band + rem(tile, band)
-                visit(row * _TILE, rem(div(tile, band), across) * _TILE, turn * steps)
+                visit(row * _TILE, rem(div(tile, band), across) * _TILE, wave * steps)
 
         def load(row: Array, output: Array, before: Array) -> None:
             @pl.loop(0, steps)
@@ -103,7 +103,7 @@ def product(
             plgpu.set_max_registers(40, action="decrease")
             for_each_tile(load)
 
-            @pl.loop(jnp.maximum(turns * steps - _SLOTS, 0), turns * steps)
+            @pl.loop(jnp.maximum(waves * steps - _SLOTS, 0), waves * steps)
             def _(stage: Array) -> None:  # so that no barrier is left with an arrival pending
                 plgpu.barrier_wait(freed.at[rem(stage, _SLOTS)])
 
@@ -114,7 +114,7 @@ def product(
             plgpu.wait_smem_to_gmem(0)
 
     return hopper.kernel(
-        many_row_matmul,
+        gated_gemm,
         grid={"block": blocks},
         out_type=jax.ShapeDtypeStruct((rows, outputs), x.dtype),
         scratch_types={

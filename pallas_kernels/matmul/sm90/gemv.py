@@ -1,8 +1,9 @@
-"""The product of one row, which each thread block computes for itself.
+"""A matrix-vector multiplication, in which each thread block computes the input row for itself.
 
-A product's first weights take two microseconds to arrive, and so does a kernel that does next to
-nothing. So the norm or the activation before the product runs in that wait, for free. Every block
-reads all that the row is made of, which is why this is for one row alone.
+A thread block takes 64 outputs over one split of the inputs. Its first weights take two
+microseconds to arrive, as long as a trivial kernel takes to run. So the norm or the activation
+before the matmul runs during that wait. Every block reads all the row's operands, which would cost
+too much for more than one row.
 """
 
 from collections.abc import Callable
@@ -16,8 +17,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from pallas_kernels import hopper
-from pallas_kernels.hopper import SWIZZLE_ROWS, Ref
 from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.matmul.sm90 import tuning
 from pallas_kernels.matmul.sm90.stream import Buffers, Combine, Stream
@@ -25,20 +24,25 @@ from pallas_kernels.matmul.sm90.weights import TILE, Weights
 from pallas_kernels.norm import sm90 as norm
 from pallas_kernels.norm.types import Normed
 from pallas_kernels.norm.xla import sum_partials
+from pallas_kernels.sm90 import hopper
+from pallas_kernels.sm90.hopper import SWIZZLE_ROWS, Ref
 
 type Row = Float[Array, "1 inputs"] | Normed | Gated
 
 MAX_INPUTS = 32768  # the row shares a block's memory with the stages
 
 
-def product(
+def matmul(
     x: Row, weights: Weights, combine: Combine | None = None
-) -> tuple[Float[Array, "terms 1 outputs"], tuple[Array, Array | None] | None]:
-    """As `products`. For a `Normed` row, it also returns what `add_norm` would."""
-    dtype: DTypeLike = x.dtype if combine else jnp.float32
-    plan = tuning.plan(1, weights, as_terms=combine is None)
+) -> tuple[Float[Array, "splits 1 outputs"], tuple[Array, Array | None] | None]:
+    """Returns float32 partial sums, or `combine` of a gate and an up as one split.
 
-    def one_row_matmul(
+    For a `Normed` row, it also returns what `add_norm` would.
+    """
+    dtype: DTypeLike = x.dtype if combine else jnp.float32
+    plan = tuning.plan(1, weights, split_k=combine is None)
+
+    def gemv(
         x: Ref,
         weights: Weights,
         out_ref: Ref,
@@ -70,14 +74,14 @@ def product(
                 stream.start()
 
         def spread(inputs: Any, stage: Ref) -> None:
-            """wgmma takes at least 8 rows, so they are all this one."""
+            """Repeats the row 8 times, the fewest rows that wgmma takes."""
             layout = plgpu.Layout.WGMMA.reduce(1)
             values = plgpu.load(row.at[inputs], layout=layout, optimized=False)
             hopper.store_transposed(stage, hopper.across(values, SWIZZLE_ROWS))
 
-        def store(product: Float[Array, "tile rows"]) -> None:
+        def store(out: Float[Array, "tile rows"]) -> None:
             target = out_ref.at[split, 0, pl.ds(tile * TILE, TILE)]
-            hopper.store_small(target, product.max(axis=1))  # of 8 equals
+            hopper.store_small(target, out.max(axis=1))  # the 8 rows are equal
 
         if plan.warpgroups == 1:
             fill_row()
@@ -87,7 +91,7 @@ def product(
         stream.finish(combine, store, spread)
 
     return hopper.kernel(
-        one_row_matmul,
+        gemv,
         grid={"tile": weights.outputs // TILE, "split": plan.splits},
         out_type=(
             jax.ShapeDtypeStruct((plan.splits, 1, weights.outputs), dtype),
@@ -103,11 +107,11 @@ def product(
 
 
 def _activate(x: Gated, meanwhile: Callable[[], None]) -> norm.Row:
-    terms = [norm.load(x.terms.at[i, 0]) for i in range(x.terms.shape[0])]
+    partials = [norm.load(x.terms.at[i, 0]) for i in range(x.terms.shape[0])]
     block = x.block[0]
     meanwhile()
     factors = norm.load(x.factors.at[0, block])
     return [
         x.activation(sum_partials(own)) * factor
-        for factor, *own in zip(factors, *terms, strict=True)
+        for factor, *own in zip(factors, *partials, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""The loop of every product that is bound by its weights, which it streams through shared memory.
+"""The main loop of the memory-bound matmuls, which streams weights through shared memory.
 
 The weights are wgmma's left operand and the rows its columns, so nothing is padded to 64 rows. A
 thread block takes 64 outputs over one split of the inputs. Each of its warpgroups loads and
@@ -15,11 +15,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.hopper import SWIZZLED, Ref, div, rem, swizzled
 from pallas_kernels.matmul.sm90.tuning import MAX_ROWS, Plan
 from pallas_kernels.matmul.sm90.weights import TILE, Place, Weights
+from pallas_kernels.sm90.hopper import SWIZZLED, Ref, div, rem, swizzled
 
-type Combine = Callable[[Array, Array], Array]  # a gate's product and an up's
+type Combine = Callable[[Array, Array], Array]  # of a gate's result and an up's
 
 
 class Buffers(NamedTuple):
@@ -46,7 +46,7 @@ class Buffers(NamedTuple):
 
 
 class Stream:
-    """One warpgroup's part, in a kernel with the axes "split" and "wg".
+    """One warpgroup's part of a matmul, in a kernel with the axes "split" and "wg".
 
     The rows are copied from `x` beside the weights. Without it, `finish` is told how to write them.
     """
@@ -122,7 +122,7 @@ class Stream:
             plgpu.copy_gmem_to_smem(self._x.at[:, self._inputs(step)], x, filled)
 
     def _add_up(self, sums: list[Array], then: Callable[[list[Array]], None]) -> None:
-        """The first warpgroup goes on with every warpgroup's sums."""
+        """Adds up every warpgroup's sums in the first one, which passes them to `then`."""
         if self._buffers.partials is None:
             return then(sums)
         buffer, written = self._buffers.partials

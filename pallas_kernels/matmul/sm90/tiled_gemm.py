@@ -1,4 +1,4 @@
-"""The product of tiles of rows with streamed weights. Each tile may have its own expert."""
+"""The matmul of tiles of rows with streamed weights. Each tile may have its own expert."""
 
 import jax
 import jax.numpy as jnp
@@ -8,34 +8,34 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import hopper
-from pallas_kernels.hopper import STRIP, Ref
 from pallas_kernels.matmul.sm90 import tuning
 from pallas_kernels.matmul.sm90.stream import Buffers, Combine, Stream
 from pallas_kernels.matmul.sm90.weights import TILE, Weights
+from pallas_kernels.sm90 import hopper
+from pallas_kernels.sm90.hopper import STRIP, Ref
 
 
 def suits(outputs: int, inputs: int) -> bool:
     return not (outputs % TILE or inputs % STRIP)
 
 
-def products(
+def matmul(
     x: Float[Array, "tiles rows inputs"],
     weights: Weights,
     combine: Combine | None = None,
     experts: Int[Array, " tiles"] | None = None,
-) -> Float[Array, "terms tiles*rows outputs"]:
-    """The product with one matrix, or `combine` of those with two.
+) -> Float[Array, "splits tiles*rows outputs"]:
+    """Multiplies by one matrix, or by a gate and an up whose results go through `combine`.
 
-    A tile whose expert is negative is neither read nor written. A plain product of few rows comes
-    as float32 terms, so that it has a thread block for each SM. Any other is one term.
+    A tile whose expert is negative is neither read nor written. A plain matmul of few rows is
+    split along K to fill the SMs, and returns float32 partial sums. Any other has one split.
     """
     row_tiles, rows, inputs = x.shape
-    as_terms = combine is None and experts is None and rows <= tuning.FEW_ROWS
-    dtype: DTypeLike = jnp.float32 if as_terms else x.dtype
-    plan = tuning.plan(rows, weights, as_terms=as_terms)
+    split_k = combine is None and experts is None and rows <= tuning.FEW_ROWS
+    dtype: DTypeLike = jnp.float32 if split_k else x.dtype
+    plan = tuning.plan(rows, weights, split_k=split_k)
 
-    def few_row_matmul(
+    def tiled_gemm(
         x_ref: Ref, weights: Weights, experts: Ref, out_ref: Ref, buffers: Buffers, out_smem: Ref
     ) -> None:
         tile, split = map(lax.axis_index, ("tile", "split"))
@@ -43,8 +43,8 @@ def products(
         own_rows = pl.ds(row_tile * rows, rows)
         expert = 0 if experts is None else experts[row_tile]
 
-        def store(product: Float[Array, "tile rows"]) -> None:
-            hopper.store_transposed(out_smem, product)
+        def store(out: Float[Array, "tile rows"]) -> None:
+            hopper.store_transposed(out_smem, out)
             plgpu.copy_smem_to_gmem(out_smem, out_ref.at[split, own_rows, pl.ds(tile * TILE, TILE)])
             plgpu.wait_smem_to_gmem(0)
 
@@ -56,7 +56,7 @@ def products(
 
     grid = {"tile": weights.outputs // TILE, "split": plan.splits}
     return hopper.kernel(
-        few_row_matmul,
+        tiled_gemm,
         grid={"rows": row_tiles, **grid} if row_tiles > 1 else grid,
         out_type=jax.ShapeDtypeStruct((plan.splits, row_tiles * rows, weights.outputs), dtype),
         scratch_types=[

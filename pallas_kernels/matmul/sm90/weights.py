@@ -1,4 +1,4 @@
-"""The weights of a product, on their way from global memory to the tensor cores.
+"""The weights of a matmul, on their way from global memory to the tensor cores.
 
 A stage is 64 outputs by one block of inputs, of each matrix. Every format lands in shared memory
 as it is stored. wgmma reads bfloat16 from there, and the others are converted in registers.
@@ -14,10 +14,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels import eviction, hopper
-from pallas_kernels.hopper import STRIP, Ref
 from pallas_kernels.matmul.sm90 import mxfp4
 from pallas_kernels.quantized import MXFP4, MXFP4_BLOCK, Quantized
+from pallas_kernels.sm90 import hopper, internals
+from pallas_kernels.sm90.hopper import STRIP, Ref
 
 TILE = 64  # outputs
 
@@ -62,7 +62,7 @@ class Weights:
 
     @property
     def copies(self) -> int:
-        """In one stage."""
+        """How many copies fill one stage."""
         return self.matrices if self.interleaved else 1
 
     @property
@@ -76,7 +76,7 @@ class Weights:
 
     @property
     def exponent_bytes(self) -> int:
-        """Of one tile."""
+        """The size of one tile's MXFP4 exponents."""
         return self.matrices * TILE * self.inputs // MXFP4_BLOCK if self.packed else 0
 
     def arrange(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows inputs"]:
@@ -96,15 +96,15 @@ class Weights:
             expert, tile = place
             own = pl.ds(expert * self.matrices, self.matrices), pl.ds(tile * TILE, TILE)
             source = self.values.at[(*own, pl.ds(block * width, width))]
-            eviction.copy(source, stage, filled, once=once)
+            internals.tma_load(source, stage, filled, once=once)
             return
         for matrix in range(self.matrices):
             rows, first = self._locate(self.values, place, matrix)
             source = self.values.at[(*rows, pl.ds(first + block * width, width))]
-            eviction.copy(source, stage.at[matrix], filled, once=once)
+            internals.tma_load(source, stage.at[matrix], filled, once=once)
 
     def exponent_buffers(self) -> tuple[Any, Any]:
-        """A whole tile's are one run of bytes for each matrix, or for both if interleaved."""
+        """Room for a tile's exponents: a run of bytes for each matrix, or one if interleaved."""
         runs = self.matrices // self.copies
         shape = runs, self.exponent_bytes // runs
         return plgpu.SMEM(shape, jnp.uint8), plgpu.Barrier(num_arrivals=runs)
@@ -136,19 +136,19 @@ class Weights:
                     plgpu.wgmma_wait(1)  # or the strips in flight take too many registers
 
     def finisher(self, place: Place, matrix: int) -> Callable[[Array], Array]:
-        """Reads the scales and biases now, so that they are there when the product is."""
+        """Reads the scales and biases now, to hide their latency, and returns what applies them."""
         scales, bias = (
             None if ref is None else self._column(ref, place, matrix)
             for ref in (None if self.packed else self.scales, self.bias)
         )
 
-        def finish(product: Float[Array, "tile rows"]) -> Float[Array, "tile rows"]:
+        def finish(out: Float[Array, "tile rows"]) -> Float[Array, "tile rows"]:
             def spread(column: Array) -> Array:
-                return hopper.across(column.astype(jnp.float32), product.shape[1])
+                return hopper.across(column.astype(jnp.float32), out.shape[1])
 
-            product = product * mxfp4.REMAINDER if self.packed else product
-            product = product if scales is None else product * spread(scales)
-            return product if bias is None else product + spread(bias)
+            out = out * mxfp4.REMAINDER if self.packed else out
+            out = out if scales is None else out * spread(scales)
+            return out if bias is None else out + spread(bias)
 
         return finish
 

@@ -16,7 +16,6 @@ from gemma4_yoco.evals.parity.run import check
 from gemma4_yoco.evals.parity.verdict import FLOAT32_TOLERANCE, judge, rounding_tolerances
 from gemma4_yoco.models.config import ModelConfig
 from kv_layout import Batch
-from pallas_kernels import Backend
 from pallas_kernels.attention import xla
 from pallas_kernels.kv_write import api as kv_write
 from tests.gemma4_yoco.evals.conftest import ENGINE, MODEL
@@ -88,12 +87,13 @@ def window_off_by_one(patch):
 
 def dropped_kv_write(patch):
     """One token of each page, in the first layer of a pool."""
+    original = kv_write.xla.write
 
     def write(kv, pool, layer, pages, offsets):
         dropped = (layer == 0) & (offsets == 3)
-        return kv_write.xla.write(kv, pool, layer, jnp.where(dropped, -1, pages), offsets)
+        return original(kv, pool, layer, jnp.where(dropped, -1, pages), offsets)
 
-    patch.setitem(kv_write._IMPLEMENTATIONS, Backend.XLA, write)
+    patch.setattr(kv_write.xla, "write", write)
 
 
 PLANTED = {  # with the verdicts for prompts of 1 and 45 tokens; the window is 24

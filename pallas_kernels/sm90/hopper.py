@@ -1,20 +1,15 @@
-"""What all the Mosaic GPU kernels share."""
+"""Hopper's sizes, and the Pallas helpers that every kernel for it uses."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array
-
-from pallas_kernels.sharing import share_compiled_kernels
-
-share_compiled_kernels()
 
 type Ref = Any  # Pallas has no public type for a reference that carries transforms
 
@@ -54,7 +49,7 @@ def kernel(body: Callable[..., None], *, grid: dict[str, int], **options: Any) -
 
 
 def div(a: Array, b: int) -> Array:
-    """For non-negative `a`. Unlike `//` and `%`, these two need no correction for the sign."""
+    """`a // b` for non-negative `a`, without the correction for the sign. `rem` is its `%`."""
     return lax.div(a, jnp.int32(b))
 
 
@@ -67,18 +62,18 @@ def iota(shape: tuple[int, ...], axis: int) -> Array:
 
 
 def across(column: Array, columns: int) -> Array:
-    """A value for each row, repeated into a wgmma operand or accumulator."""
+    """Broadcasts a value for each row into a wgmma operand or accumulator."""
     tile = lax.broadcast_in_dim(column, (len(column), columns), [0])
     return plgpu.layout_cast(tile, plgpu.Layout.WGMMA)
 
 
 def down(row: Array, rows: int) -> Array:
-    """As `across`, of a value for each column."""
+    """Broadcasts a value for each column into a wgmma operand or accumulator."""
     return plgpu.layout_cast(lax.broadcast_in_dim(row, (rows, len(row)), [1]), plgpu.Layout.WGMMA)
 
 
-def product(a: Ref | Array, b: Ref, plus: Array | None = None) -> Array:
-    """`a @ b` on the tensor cores, in float32, once it has finished."""
+def matmul(a: Ref | Array, b: Ref, plus: Array | None = None) -> Array:
+    """`a @ b` on the tensor cores, in float32. It waits for the result."""
     if plus is not None:
         return pl.run_state(lambda acc: plgpu.wgmma(acc, a, b))(plgpu.ACC.init(plus))
 
@@ -90,26 +85,26 @@ def product(a: Ref | Array, b: Ref, plus: Array | None = None) -> Array:
 
 
 def store_transposed(ref: Ref, x: Array) -> None:
-    """From a wgmma accumulator to shared memory, ready for a copy or another wgmma."""
+    """Stores an accumulator's transpose to shared memory, ready for a copy or another wgmma."""
     x = plgpu.layout_cast(x.astype(ref.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
     ref.transpose((1, 0))[...] = x
     plgpu.commit_smem()
 
 
 def copy_run(source: Ref, target: Ref, landed: Ref) -> None:
-    """Contiguous bytes to shared memory, at any length and with no descriptor to fetch."""
+    """Copies contiguous bytes to shared memory, at any length and with no descriptor to fetch."""
     plgpu.copy_gmem_to_smem(source, target, landed, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
 
 def store_small(ref: Ref, x: Array) -> None:
-    """A few values a lane, in any layout. Staging them for a better pattern would take longer."""
-    if jax.__version_info__ < (0, 12):
-        ref[...] = x.astype(ref.dtype)
-    else:
+    """Stores a few values a lane in any layout, which is quicker than staging them to coalesce."""
+    if hasattr(plgpu, "store"):
         plgpu.store(ref, x.astype(ref.dtype), optimized=False)
+    else:  # an older JAX, whose assignment takes any layout
+        ref[...] = x.astype(ref.dtype)
 
 
 def load_vector(ref: Ref) -> Array:
-    """A multiple of 128 values from global memory, spread over the warpgroup, as float32."""
+    """Loads a multiple of 128 values from global memory, spread over the warpgroup, as float32."""
     layout = plgpu.Layout.WG_STRIDED(ref.shape, vec_size=math.gcd(ref.shape[0] // LANES, 4))
     return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)

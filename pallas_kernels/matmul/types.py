@@ -1,0 +1,10 @@
+"""The types that the matmuls take on every backend."""
+
+from collections.abc import Callable
+
+from jaxtyping import Array, Float
+
+from pallas_kernels.quantized import FP8
+
+type Weight = Float[Array, "_outputs inputs"] | FP8
+type Activation = Callable[[Array], Array]
