@@ -3,7 +3,9 @@
 Each has an answer for a JAX that lacks it. Import `nnx` from here, since Flax needs a patch.
 """
 
+from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,7 +13,7 @@ import jax
 if TYPE_CHECKING:
     from flax import nnx
 
-__all__ = ["backends_are_initialized", "nnx"]
+__all__ = ["backends_are_initialized", "delete_unreadable_cache_entries", "nnx"]
 
 
 def backends_are_initialized() -> bool:
@@ -21,6 +23,31 @@ def backends_are_initialized() -> bool:
     except ImportError:
         return True
     return backends_are_initialized()
+
+
+def delete_unreadable_cache_entries() -> None:
+    """Patches JAX's compile cache to delete an entry that it fails to read.
+
+    JAX warns and compiles the program again, but never overwrites a file. So without this, one
+    truncated entry costs a warning and a compilation in every later run.
+    """
+    try:
+        from jax._src import compilation_cache
+
+        read = compilation_cache.get_executable_and_time
+    except (ImportError, AttributeError):
+        return
+
+    def read_or_delete(cache_key: str, *args: Any, **options: Any) -> Any:
+        try:
+            return read(cache_key, *args, **options)
+        except Exception:
+            if folder := jax.config.values["jax_compilation_cache_dir"]:
+                with suppress(OSError):
+                    (Path(folder) / f"{cache_key}-cache").unlink()
+            raise
+
+    compilation_cache.get_executable_and_time = read_or_delete
 
 
 class _PytreeTypes:

@@ -11,7 +11,11 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 from jax.extend.core import find_top_trace
 
+from gemma4_yoco.compat import delete_unreadable_cache_entries
+
 logger = logging.getLogger("gemma4_yoco")
+
+delete_unreadable_cache_entries()
 
 with jax.core.eval_context():
     _EAGER = find_top_trace(())
@@ -62,9 +66,9 @@ def compiler_options() -> dict[str, Any]:
     if jax.default_backend() != "gpu":
         return {}
     return {
-        # Tuning Triton's products takes most of the compile time, and cuBLAS is as fast on ours.
+        # Tuning Triton's matmuls takes most of the compile time, and cuBLAS is as fast on ours.
         "xla_gpu_enable_triton_gemm": False,
-        # To time a product, XLA copies its operands: 1.3 GiB for E4B's head, in each program that
+        # To time a matmul, XLA copies its operands: 1.3 GiB for E4B's head, in each program that
         # is being compiled. Beside a pool of the default size, that runs out of memory.
         "xla_gpu_autotune_level": 0,
         # Loops and branches stay inside the CUDA graph, and never wait for the host.

@@ -9,6 +9,7 @@ import hashlib
 import logging
 import os
 import pickle
+import uuid
 import zlib
 from collections.abc import Callable
 from functools import cache
@@ -36,7 +37,7 @@ class ExecutableCache:
 
     @staticmethod
     def beside_jax_cache(place: Mesh | Sharding, owner: str) -> "ExecutableCache | None":
-        """For the first device, if JAX keeps programs in a local folder."""
+        """A cache inside JAX's, if that is a local folder and `place` is the first accelerator."""
         config = jax.config.values
         folder = config["jax_enable_compilation_cache"] and config["jax_compilation_cache_dir"]
         first = not isinstance(place, Mesh) and place.device_set == {jax.local_devices()[0]}
@@ -53,7 +54,10 @@ class ExecutableCache:
 def take(
     path: Path, args: tuple[Any, ...], otherwise: Callable[[], Compiled]
 ) -> tuple[Callable[[], Compiled], Any] | None:
-    """How to get a program for these arguments, and its results' shapes, if the file is whole."""
+    """A loader of the program at `path`, and its results' shapes. None if it is absent or damaged.
+
+    The loader calls `otherwise` if JAX refuses the program.
+    """
     try:
         data = path.read_bytes()
     except OSError:
@@ -83,9 +87,19 @@ def put(path: Path, compiled: Compiled) -> None:
         shapes = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(compiled.out_info)]
         data = pickle.dumps((zlib.compress(executable, 1), shapes, results))
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(hashlib.sha256(data).digest() + data)
+        _write_atomically(path, hashlib.sha256(data).digest() + data)
     except Exception as error:
         logger.warning("a compiled program was not kept in %s: %r", path.parent, error)
+
+
+def _write_atomically(path: Path, data: bytes) -> None:
+    """Other processes see the old file or the new one, and a failed write leaves nothing behind."""
+    temporary = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+    try:
+        temporary.write_bytes(data)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def _lowers_quickly() -> bool:

@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from jax._src import xla_bridge
+from jax._src import compilation_cache, xla_bridge
 
 from gemma4_yoco import compat
 
@@ -23,6 +23,12 @@ def test_backends_count_as_initialized_on_a_jax_that_will_not_say(monkeypatch):
     assert not compat.backends_are_initialized()
     monkeypatch.delattr(xla_bridge, "backends_are_initialized")
     assert compat.backends_are_initialized()
+
+
+def test_a_compile_cache_with_another_reader_is_left_alone(monkeypatch):
+    monkeypatch.delattr(compilation_cache, "get_executable_and_time")
+    compat.delete_unreadable_cache_entries()
+    assert not hasattr(compilation_cache, "get_executable_and_time")
 
 
 def test_flax_finds_the_parameters_inside_a_pytree():

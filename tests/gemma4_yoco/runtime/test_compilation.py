@@ -1,7 +1,35 @@
+import os
+import subprocess
+import sys
+
 import jax
 import pytest
 
 from gemma4_yoco.runtime import compilation
+
+RUN_TWO_PROGRAMS = """
+import jax, gemma4_yoco.runtime.compilation
+assert int(jax.jit(lambda x: x + 1)(1)) == int(jax.jit(lambda x: x * 2)(1))
+"""
+
+
+def test_a_truncated_entry_of_jaxs_cache_is_replaced(tmp_path):
+    def complaints():
+        cache = {
+            "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        command = [sys.executable, "-c", RUN_TWO_PROGRAMS]
+        result = subprocess.run(command, env=os.environ | cache, check=True, capture_output=True)
+        return b"Error reading persistent compilation cache" in result.stderr
+
+    assert not complaints()
+    entries = list(tmp_path.glob("*-cache"))
+    for entry, size in zip(entries, (0, 100), strict=True):
+        os.truncate(entry, size)
+    assert complaints()
+    assert all(entry.stat().st_size > 100 for entry in entries)
+    assert not complaints()
 
 
 def test_compiler_options_are_given_to_the_outermost_jit_alone(monkeypatch):

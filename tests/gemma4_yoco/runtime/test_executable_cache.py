@@ -1,10 +1,13 @@
 """Programs that come back from disk without being traced."""
 
+import errno
 import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import jax
 import pytest
 
 from gemma4_yoco import LLM
@@ -58,6 +61,21 @@ def test_a_program_that_is_whole_but_does_not_load_is_compiled_again(traced, mon
     monkeypatch.setattr(executable_cache.serialize_executable, "deserialize_and_load", None)
     assert score() == expected and len(traced) == 2 * count
     assert "does not load" in caplog.text
+
+
+def test_a_write_that_fails_midway_leaves_the_old_file_and_no_other(tmp_path, monkeypatch, caplog):
+    path, compiled = tmp_path / "program", jax.jit(lambda: 1).lower().compile()
+    executable_cache.put(path, compiled)
+    before, write = path.read_bytes(), Path.write_bytes
+
+    def fill_the_disk(file, data):
+        write(file, data[:100])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    executable_cache.put(path, compiled)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
+    assert "No space left" in caplog.text
 
 
 def test_another_config_or_source_gets_its_own_programs(traced, tmp_path, monkeypatch):
