@@ -8,8 +8,27 @@ from pathlib import Path
 
 import pytest
 
+import gemma4_yoco
+
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = ["kv_layout", "pallas_kernels", "gemma4_yoco"]  # each may import those before it
+LAYERS = [  # of gemma4_yoco, likewise
+    "errors",
+    "compat",
+    "runtime",
+    "text",
+    "sampling",
+    "models",
+    "checkpoint",
+    "speculative",
+    "functional",
+    "engine",
+    "llm",
+    "server",
+    "bench",
+    "evals",
+    "cli",
+]
 
 IMPORT_EVERYTHING = """
 import importlib, pkgutil, sys
@@ -114,6 +133,25 @@ def test_imports_run_one_way(package):
     forbidden = {*PACKAGES[PACKAGES.index(package) + 1 :], "tests", "scripts"}
     imports = [(file, name) for file in files_of(package) for name in imported_by(file)]
     assert not [(file, name) for file, name in imports if name.split(".")[0] in forbidden]
+
+
+def layer_of(name):
+    """The layer of a name in gemma4_yoco. An exported one counts where it is defined."""
+    part = name.split(".")[1]
+    if part in gemma4_yoco.__all__:
+        return getattr(gemma4_yoco, part).__module__.split(".")[1]
+    return part
+
+
+def test_each_layer_of_gemma4_yoco_imports_only_those_before_it():
+    upward = []
+    for file in files_of("gemma4_yoco"):
+        layer = Path(file.relative_to(ROOT).parts[1]).stem
+        if layer not in ("__init__", "__main__"):
+            allowed = LAYERS[: LAYERS.index(layer) + 1]
+            ours = [name for name in imported_by(file) if name.startswith("gemma4_yoco.")]
+            upward += [f"{file}: {name}" for name in ours if layer_of(name) not in allowed]
+    assert not upward, "\n".join(upward)
 
 
 def test_only_the_named_modules_use_jaxs_private_parts():
