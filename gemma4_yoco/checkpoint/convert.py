@@ -24,7 +24,8 @@ from gemma4_yoco.checkpoint.weights import Weights
 from gemma4_yoco.errors import SettingError
 
 _CHUNK_BYTES = 8 * 2**20  # of a file. A device reads only the files that hold its rows.
-_OWN = {MANIFEST, WEIGHTS, "config.json", "generation_config.json", *TOKENIZER_FILES}
+_OWN = {MANIFEST, WEIGHTS, "config.json", "generation_config.json"}
+_OWN |= {name.partition("/")[0] for name in TOKENIZER_FILES}
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,7 @@ def _write(checkpoint: Checkpoint, weights: Weights, folder: Path) -> None:
 
     for name in TOKENIZER_FILES:
         if checkpoint.folder is not None and (checkpoint.folder / name).exists():
+            (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(checkpoint.folder / name, folder / name)
     codes = {dtype: code for code, dtype in DTYPES.items()}
     listed = {n: {"dtype": codes[x.dtype.name], "shape": x.shape} for n, x in arrays.items()}

@@ -4,11 +4,16 @@ import json
 import logging
 import math
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from gemma4_yoco.checkpoint.fields import Fields
+from gemma4_yoco.errors import CheckpointError
 from gemma4_yoco.sampling.params import GenerationDefaults
+from gemma4_yoco.text.load import load_chat_template
 
 logger = logging.getLogger("gemma4_yoco")
 
@@ -56,7 +61,7 @@ def parse_generation(generation: Fields, tokenizer: Fields, *configs: Fields) ->
     greedy = generation.has("do_sample") and not generation.flag("do_sample")
     # No one file is complete: Gemma 4's config.json lacks one of its three stop ids, and Qwen's
     # the one that ends a turn.
-    stops = {stop for file in files for stop in _eos_ids(file)} | _tokenizer_eos(tokenizer)
+    stops = {stop for file in files for stop in _eos_ids(file)} | _tokenizer_stops(tokenizer)
     return GenerationDefaults(
         bos_id=next(bos_ids, None),
         stop_ids=tuple(sorted(stops)),
@@ -78,26 +83,32 @@ def _warn_once(message: str) -> None:
     logger.warning(message)
 
 
-def _tokenizer_eos(tokenizer: Fields) -> set[int]:
-    """The id of tokenizer_config.json's `eos_token`, which that file or tokenizer.json lists."""
-    eos, added = tokenizer.get("eos_token"), tokenizer.section("added_tokens_decoder")
-    eos = eos.get("content") if isinstance(eos, dict) else eos
-    if not eos:
+def _tokenizer_stops(tokenizer: Fields) -> set[int]:
+    """The ids of tokenizer_config.json's `eos_token`, and of the special tokens with which the chat
+    template ends the model's turn. A fine-tune's configs often lack those."""
+    folder, eos = Path(tokenizer.file).parent, tokenizer.get("eos_token")
+    if not tokenizer.values:
         return set()
-    ids = filter(str.isdecimal, added.values)
-    listed = {int(token) for token in ids if added.section(token).get("content") == eos}
-    return listed or _added_ids(Path(tokenizer.file).with_name("tokenizer.json"), eos)
+    listed = tokenizer.section("added_tokens_decoder")
+    added = _added_tokens(folder / "tokenizer.json")
+    added |= {int(i): listed.section(i).values for i in filter(str.isdecimal, listed.values)}
+    stops = [eos.get("content") if isinstance(eos, dict) else eos]
+    with suppress(CheckpointError):  # the tokenizer's loader refuses a damaged file
+        if template := load_chat_template(folder):
+            special = [str(each.get("content")) for each in added.values() if each.get("special")]
+            stops += template.stop_tokens(special)
+    return {i for i, token in added.items() if token.get("content") in filter(None, stops)}
 
 
-def _added_ids(file: Path, content: str) -> set[int]:
+def _added_tokens(file: Path) -> dict[int, Mapping[str, Any]]:
     """Parses that list alone: the vocabulary after it would take a second."""
     try:
         text = file.read_text(encoding="utf-8-sig")
         start = _ADDED_TOKENS.search(text)
         tokens = json.JSONDecoder().raw_decode(text, start.end())[0] if start else []
-        return {int(token["id"]) for token in tokens if token["content"] == content}
+        return {int(token["id"]): token for token in tokens}
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        return set()  # the file is optional, and the tokenizer's loader refuses a damaged one
+        return {}  # the file is optional, and the tokenizer's loader refuses a damaged one
 
 
 def _eos_ids(file: Fields) -> list[int]:

@@ -62,9 +62,7 @@ def _message(message: ChatMessage, where: str) -> Message:
 def render(tokenizer: Tokenizer, conversation: list[Message], settings: dict[str, Any]) -> str:
     if count_values([conversation, settings]) > MAX_VALUES:
         raise ApiError(f"messages and tools hold more than {MAX_VALUES:,} JSON values", "messages")
-    text = tokenizer.render_chat(conversation, **settings)
-    # Gemma 4's template ends the turn after the results of calls that came with text.
-    return text + "<|turn>model\n" if text.endswith("<turn|>\n") else text
+    return tokenizer.render_chat(conversation, **settings)
 
 
 def variables(request: ChatRequest, known: frozenset[str]) -> dict[str, Any]:
@@ -85,7 +83,7 @@ def variables(request: ChatRequest, known: frozenset[str]) -> dict[str, Any]:
             raise ApiError(f"this model has no reasoning_effort {effort}", "reasoning_effort")
         if given.setdefault(name, value) != value:
             raise ApiError("reasoning_effort contradicts chat_template_kwargs", "reasoning_effort")
-    if request.tools:
+    if request.tools and "tools" in known:
         unseen = {"function": {"strict"}}
         given["tools"] = [t.model_dump(exclude_none=True, exclude=unseen) for t in request.tools]
     return given

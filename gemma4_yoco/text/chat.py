@@ -1,121 +1,129 @@
-"""Render a conversation with a checkpoint's Jinja template, as transformers does."""
+"""Render a conversation as transformers does, except where a template would lose a part of it."""
 
-import json
-import reprlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from datetime import datetime
-from functools import cached_property
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2 import meta
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+import secrets
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
 
 from gemma4_yoco.errors import PromptError
+from gemma4_yoco.text.declarations import adapt_tools
+from gemma4_yoco.text.messages import adapt_messages, check_messages
+from gemma4_yoco.text.template import Message, Template
 
-type Message = Mapping[str, Any]
+__all__ = ["PER_CONVERSATION", "ChatTemplate", "Message", "check_messages"]
 
 PER_CONVERSATION = frozenset(
     {"messages", "tools", "add_generation_prompt", "continue_final_message"}
 )
 
-_ROLES = ("system", "developer", "user", "assistant", "model", "tool")
-_MEDIA = ("image", "audio", "video")
-
 
 class ChatTemplate:
-    def __init__(self, source: str, defaults: Mapping[str, Any]) -> None:
-        self._source = source
-        self._defaults = {"tools": None, "documents": None, **defaults}
+    """A checkpoint's template, and the one for conversations with tools if it has its own."""
 
-    def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
-        check_messages(messages)
-        return self._render([self._readable(message) for message in messages], **variables)
+    def __init__(
+        self, source: str, defaults: Mapping[str, Any], tool_use: str | None = None
+    ) -> None:
+        """`defaults` are template variables: special tokens, and those that a user chose."""
+        self.defaults = defaults
+        self.plain = Template(source, defaults)
+        self.tool_use = self.plain if tool_use is None else Template(tool_use, defaults)
 
-    @cached_property
+    @property
     def variables(self) -> frozenset[str]:
-        with _as_prompt_error():
-            return frozenset(meta.find_undeclared_variables(_environment().parse(self._source)))
+        return self.plain.variables | self.tool_use.variables
 
-    def _render(self, messages: Sequence[Message], /, **variables: Any) -> str:
-        with _as_prompt_error():
-            return self._template.render({**self._defaults, **variables, "messages": messages})
+    def render(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        *,
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+    ) -> str:
+        if add_generation_prompt and continue_final_message:
+            raise PromptError("continue_final_message needs add_generation_prompt to be false")
+        check_messages(messages)
+        tools = variables.get("tools")
+        has_calls = any(message.get("tool_calls") for message in messages)
+        template = self.tool_use if tools or has_calls else self.plain
+        variables = {**variables, "add_generation_prompt": add_generation_prompt}
+        if tools:
+            variables["tools"] = adapt_tools(tools, template)
+        messages = adapt_messages(messages, template)
 
-    def _readable(self, message: Message) -> Message:
-        """Join text parts by newlines, as vLLM does, for a template that knows only strings."""
-        content = message.get("content")
-        if content is None or isinstance(content, str) or self._reads_parts:
-            return message
-        return {**message, "content": "\n".join(part["text"] for part in content)}
+        if continue_final_message:
+            return _continued(template, messages, variables)
+        text = _render(template, messages, variables)
+        if add_generation_prompt and _has_text_before_results(messages):
+            return _reopened(template, messages, variables, text)
+        return text
 
-    @cached_property
-    def _reads_parts(self) -> bool:
-        as_string = [{"role": "user", "content": "Hi"}]
-        as_parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
-        try:
-            return self._render(as_parts) == self._render(as_string)
-        except PromptError:
-            return False
-
-    @cached_property
-    def _template(self) -> jinja2.Template:
-        """Compiled on first use, so that a broken template does not stop raw prompts."""
-        return _environment().from_string(self._source)
-
-
-def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _tojson
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-    return environment
+    def stop_tokens(self, special: Sequence[str]) -> set[str]:
+        """Those of the `special` tokens with which the template ends an answer, or calls."""
+        answered, called = self.plain.turn_end.strip(), self.tool_use.sample_call.rstrip()
+        stops = {token for token in special if answered.startswith(token)}
+        # What ends both may be a header that the template always writes.
+        return stops | {t for t in special if called.endswith(t) and not answered.endswith(t)}
 
 
-@contextmanager
-def _as_prompt_error() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a template is a program, and can raise anything
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise PromptError(f"the chat template failed: {cause}") from error
+def _render(template: Template, messages: list[Message], variables: Mapping[str, Any]) -> str:
+    """Keeps an assistant's messages in one turn, where the template would end it after the first
+    and leave the next outside any turn. Gemma 4's first template does, and its second does not."""
+    spoken = [at for at, message in enumerate(messages) if message["role"] != "tool"]
+    joined = [
+        at
+        for at, after in pairwise(spoken)
+        if messages[at]["role"] == messages[after]["role"] == "assistant"
+    ]
+    if not (joined and template.leaves_turns_unopened):
+        return template.render(messages, variables)
+    mark, messages = secrets.token_hex(), list(messages)
+    for at in joined:
+        messages[at] = _marked(messages[at], mark, strip=True)
+    return template.render(messages, variables).replace(mark + template.turn_end, "")
 
 
-def check_messages(messages: object) -> None:
-    """Refuse what a template would render as nonsense, or drop without a word."""
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise PromptError("a conversation must be a non-empty list of messages")
-    for index, message in enumerate(messages):
-        where = f"messages[{index}]"
-        if not isinstance(message, Mapping):
-            raise PromptError(f"{where} must be an object with a role and content")
-        role, content = message.get("role"), message.get("content")
-        if role not in _ROLES:
-            roles = ", ".join(_ROLES)
-            raise PromptError(f"{where} needs one of the roles {roles}, not {reprlib.repr(role)}")
-        if isinstance(content, list | tuple):
-            for part in content:
-                _check_part(part, where)
-        elif not (isinstance(content, str) or (content is None and message.get("tool_calls"))):
-            raise PromptError(f"{where} needs content: a string or a list of text parts")
+def _continued(template: Template, messages: list[Message], variables: Mapping[str, Any]) -> str:
+    """The conversation up to the end of its last message's text."""
+    if messages[-1].get("tool_calls"):
+        raise PromptError("continue_final_message cannot continue a message with tool calls")
+    mark = secrets.token_hex()
+    marked = [*messages[:-1], _marked(messages[-1], f"{mark} ")]
+    text, found, rest = _render(template, marked, variables).partition(mark)
+    if not found:
+        raise PromptError("continue_final_message needs a last message that the template renders")
+    return text if rest.startswith(" ") else text.rstrip()  # as the template trims a message
 
 
-def _check_part(part: object, where: str) -> None:
-    fields = part if isinstance(part, Mapping) else {}
-    if fields.get("type") == "text" and isinstance(fields.get("text"), str):
-        return
-    for medium in _MEDIA:
-        if medium in str(fields.get("type", list(fields))):  # image, image_url, input_audio...
-            raise PromptError(f"{where} holds {medium} content, but gemma4-yoco is text-only")
-    raise PromptError(f'{where} has a part that is not {{"type": "text", "text": "..."}}')
+def _reopened(
+    template: Template, messages: list[Message], variables: Mapping[str, Any], text: str
+) -> str:
+    """Gemma 4's templates write a call's text after its result and end the turn, and then prompt
+    as if the turn were open. So the prompt that would follow a user's message takes that place."""
+    opening = template.generation_prompt(variables)
+    if not (opening.strip() and template.turn_end.strip()):
+        return text
+    body = _render(template, messages, {**variables, "add_generation_prompt": False})
+    if not (body.endswith(template.turn_end) and text.startswith(body)):
+        return text
+    header = opening.split()[0]
+    return text if header in text[len(body) :] else body + opening
 
 
-def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _has_text_before_results(messages: list[Message]) -> bool:
+    """Whether the conversation ends with the results of calls that came with text."""
+    last = next((m for m in reversed(messages) if m["role"] != "tool"), messages[-1])
+    return bool(last["content"] and (messages[-1]["role"] == "tool" or last.get("tool_responses")))
 
 
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _marked(message: Message, mark: str, *, strip: bool = False) -> Message:
+    """The message with `mark` after its text."""
+
+    def extended(text: str) -> str:
+        return (text.rstrip() if strip else text) + mark
+
+    content = message["content"] or ""
+    if isinstance(content, str):
+        return {**message, "content": extended(content)}
+    *first, last = content
+    return {**message, "content": [*first, {**last, "text": extended(last["text"])}]}

@@ -48,18 +48,29 @@ def load_chat_template(
     """The folder's templates, or `source` in their place, with the folder's special tokens."""
     settings = _read_object(folder / "special_tokens_map.json")
     settings |= _read_object(folder / "tokenizer_config.json")
-    source = source or _read(folder / "chat_template.jinja") or settings.get("chat_template")
-    if isinstance(source, list):
-        named = {entry.get("name"): entry for entry in source if isinstance(entry, dict)}
-        source = named.get("default", {}).get("template")
-    if source is None:
+    named = {"default": source} if source else _saved_templates(folder, settings)
+    if (source := named.get("default") or named.get("tool_use")) is None:
         return None
     tokens = {
         name: token.get("content", "") if isinstance(token, dict) else token
         for name, token in settings.items()
         if name.endswith("_token") and isinstance(token, str | dict)
     }
-    return ChatTemplate(source, {**tokens, **(defaults or {})})
+    return ChatTemplate(source, {**tokens, **(defaults or {})}, named.get("tool_use"))
+
+
+def _saved_templates(folder: Path, settings: Mapping[str, Any]) -> dict[Any, Any]:
+    """By name. As in transformers, files of their own replace those in tokenizer_config.json."""
+    files = {
+        "default": "chat_template.jinja",
+        "tool_use": "additional_chat_templates/tool_use.jinja",
+    }
+    if named := {name: text for name, file in files.items() if (text := _read(folder / file))}:
+        return named
+    saved = settings.get("chat_template")
+    if isinstance(saved, list):
+        return {each.get("name"): each.get("template") for each in saved if isinstance(each, dict)}
+    return saved if isinstance(saved, dict) else {"default": saved}
 
 
 def _given_template(given: object) -> str:

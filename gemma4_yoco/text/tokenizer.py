@@ -31,27 +31,45 @@ class Tokenizer:
         return [self._bos_id, *ids[start:]]
 
     def render_chat(
-        self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        **variables: Any,
     ) -> str:
-        """The conversation as the model reads it. `variables` go to the template."""
-        return self._need_template().render(
-            messages, add_generation_prompt=add_generation_prompt, **variables
+        """The conversation as the model reads it. `variables` go to the template.
+
+        It ends by opening the assistant's turn or, with `continue_final_message`, within the last
+        message.
+        """
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message
+        return self.chat_template.render(
+            messages,
+            variables,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
         )
 
-    def encode_chat(
-        self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any
-    ) -> list[int]:
-        text = self.render_chat(messages, add_generation_prompt=add_generation_prompt, **variables)
-        return self.encode_rendered(text)
+    def encode_chat(self, messages: Sequence[Message], **options: Any) -> list[int]:
+        """The ids of `render_chat(messages, **options)`."""
+        return self.encode_rendered(self.render_chat(messages, **options))
 
     def encode_rendered(self, text: str) -> list[int]:
         """The ids of what `render_chat` gave, in which the template wrote its own BOS."""
         return self._encode(text, add_special_tokens=False)
 
     @property
+    def chat_template(self) -> ChatTemplate:
+        if self._template is None:
+            raise PromptError("this checkpoint has no chat template: give it a raw prompt")
+        return self._template
+
+    @property
     def chat_variables(self) -> frozenset[str]:
         """The names that the chat template reads."""
-        return self._need_template().variables
+        return self.chat_template.variables
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         """Unknown ids give no text: a model's vocabulary may be padded beyond the tokenizer's."""
@@ -64,11 +82,6 @@ class Tokenizer:
 
     def token_id(self, piece: str) -> int | None:
         return self._backend.token_to_id(piece)
-
-    def _need_template(self) -> ChatTemplate:
-        if self._template is None:
-            raise PromptError("this checkpoint has no chat template: give it a raw prompt")
-        return self._template
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:

@@ -150,3 +150,31 @@ def test_a_users_template_and_variables_replace_the_checkpoints(make_llama, tmp_
 def test_a_users_bad_template_is_refused_on_loading(given, cause):
     with pytest.raises(InputError, match=cause):
         load_tokenizer(None, None, **given)
+
+
+@pytest.mark.parametrize("form", ["list", "files"])
+def test_a_template_named_tool_use_renders_conversations_with_tools(make_llama, tmp_path, form):
+    sources = {"default": "plain", "tool_use": "{{ tools[0].function.name }}"}
+    named = [{"name": name, "template": source} for name, source in sources.items()]
+    if form == "files":
+        (tmp_path / "chat_template.jinja").write_text(sources["default"])
+        (tmp_path / "additional_chat_templates").mkdir()
+        (tmp_path / "additional_chat_templates/tool_use.jinja").write_text(sources["tool_use"])
+    llama = make_llama(chat_template=named if form == "list" else "old")
+    assert llama.render_chat(user("Hi")) == "plain"
+    assert llama.render_chat(user("Hi"), tools=[{"function": {"name": "clock"}}]) == "clock"
+
+
+@pytest.mark.parametrize(
+    ("messages", "options", "cause"),
+    [
+        (user("Hi"), {"tools": [{"function": {"name": "f"}}]}, "no place for tools"),
+        (user("Hi"), {"tools": [print]}, "JSON objects"),
+        ([{"role": "assistant", "tool_calls": [{"name": "f"}]}], {}, "no place for past"),
+        ([{"role": "assistant", "tool_calls": ["f"]}], {}, "named functions"),
+        (user("Hi"), {"continue_final_message": True, "add_generation_prompt": True}, "false"),
+    ],
+)
+def test_what_a_template_cannot_render_is_refused(builtin, messages, options, cause):
+    with pytest.raises(PromptError, match=cause):
+        builtin.render_chat(messages, **options)
