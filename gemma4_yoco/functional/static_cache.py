@@ -43,10 +43,12 @@ class SequenceCache:
 
 
 def per_device(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a program whose first argument is the model."""
+    """Traces a program for one device's arrays. Its first argument is the model."""
 
     @wraps(function)
     def mapped(model: Model, *args: Any, **static: Any) -> Any:
+        if model.mesh is None:
+            return sharding.on_callers_mesh(function)(model, *args, **static)
         return sharding.per_device(model.mesh, function)(model, *args, **static)
 
     return mapped

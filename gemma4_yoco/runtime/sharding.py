@@ -16,10 +16,13 @@ import jax
 import numpy as np
 from jax import lax
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, Sharding
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+from jax.sharding import ManualAxisType, Mesh, NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
+from gemma4_yoco.errors import SettingError
 from kv_layout import AnyGroup, Group, Pool, offload
 from kv_layout.pages import PageIds, Pages
 
@@ -112,6 +115,7 @@ def per_device[F: Callable[..., Any]](mesh: Mesh | None, function: F) -> F:
     def mapped(*args: Any, **static: Any) -> Any:
         if _inside():
             return function(*args, **static)
+        args = _moved_to(mesh, args)
         body = jax.jit(partial(function, **static))  # so that it is traced once, not twice
 
         def run(out_specs: Any) -> Any:
@@ -121,6 +125,57 @@ def per_device[F: Callable[..., Any]](mesh: Mesh | None, function: F) -> F:
         return run(_specs(jax.eval_shape(run(P()), *args)))(*args)
 
     return mapped  # type: ignore[return-value]
+
+
+def _moved_to(mesh: Mesh, args: Any) -> Any:
+    """Arguments that a caller sharded over another mesh of the same devices, replicated."""
+    if others := set(jax.sharding.get_abstract_mesh().axis_names) - {AXIS}:
+        raise SettingError(
+            f"a model with tensor_parallel has its own mesh, and cannot run on one with the axis "
+            f"{min(others)!r}; call it outside jax.shard_map and jax.set_mesh"
+        )
+
+    def moved(x: Array) -> Array:
+        if not (theirs := jax.typeof(x).sharding.mesh).explicit_axes:
+            return x
+        return jax.device_put(jax.reshard(x, NamedSharding(theirs, P())), NamedSharding(mesh, P()))
+
+    return jax.tree.map(moved, args)
+
+
+def on_callers_mesh[F: Callable[..., Any]](function: F) -> F:
+    """`function` on arguments whose types may name a caller's mesh. Keyword arguments are static.
+
+    Layers and kernels are written for one device's arrays, and are traced without such types. Over
+    explicit axes, which `jax.make_mesh` gives, every device gets the whole arguments. Inside the
+    caller's own `shard_map`, every device keeps its shard.
+    """
+
+    @wraps(function)
+    def mapped(*args: Any, **static: Any) -> Any:
+        body, types = partial(function, **static), list(map(jax.typeof, jax.tree.leaves(args)))
+        meshes = (t.sharding.mesh for t in types if t.sharding.mesh.explicit_axes)
+        if mesh := next(meshes, None):
+            args = jax.reshard(args, NamedSharding(mesh, P()))
+            axes = set(mesh.axis_names) - set(mesh.manual_axes)
+            body = jax.shard_map(
+                body, mesh=mesh, axis_names=axes, in_specs=P(), out_specs=P(), check_vma=False
+            )
+        varying = {axis for t in types for axis in t.manual_axis_type.varying}
+        if not varying:
+            return body(*args)
+        out = body(*jax.tree.map(_as_invariant.bind, args))
+        return lax.pcast(out, tuple(sorted(varying)), to="varying")
+
+    return mapped  # type: ignore[return-value]
+
+
+# The identity, but its result's type does not say that it varies over a `shard_map`'s devices.
+# That is safe around code with no collectives, whose results are then marked as varying again.
+_as_invariant = Primitive("as_invariant")
+_as_invariant.def_abstract_eval(lambda x: x.update(manual_axis_type=ManualAxisType()))
+mlir.register_lowering(_as_invariant, lambda _, x: [x])
+batching.defvectorized(_as_invariant)
 
 
 def create[T](mesh: Mesh | None, make: Callable[[], T]) -> T:
