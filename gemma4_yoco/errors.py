@@ -1,5 +1,8 @@
 """What bad input raises. Each message is one line that names the cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class InputError(ValueError):
     """Something that the caller gave cannot be used."""
@@ -23,3 +26,14 @@ class PrefixFileError(InputError):
 
 class CacheTooSmallError(InputError):
     """The KV cache cannot hold what was asked of it."""
+
+
+@contextmanager
+def writing(target: object) -> Iterator[None]:
+    """Turns a failure to write, such as a full disk, into an `InputError` that names `target`."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # the reader has left, which ends a command quietly
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error.strerror or error}") from error

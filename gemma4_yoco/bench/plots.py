@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from gemma4_yoco.errors import SettingError
+from gemma4_yoco.errors import SettingError, writing
 
 type Row = dict[str, Any]
 
@@ -64,4 +64,5 @@ def _save(axes: Any, title: str, file: Path, font: int = 10) -> None:
     axes.set_title(title, parse_math=False)
     axes.grid(alpha=0.3)
     axes.legend(fontsize=font)
-    axes.figure.savefig(file, dpi=120)
+    with writing(file):
+        axes.figure.savefig(file, dpi=120)

@@ -43,6 +43,8 @@ def main(args: Sequence[str] | None = None) -> int:
     except typer.TyperException as error:
         report(error.format_message())
         return error.exit_code
+    except BrokenPipeError:  # in the last flush, after Typer has returned
+        return 1
     except ValueError as error:
         # Our own error types mean bad input. Any other is a bug, and keeps its traceback.
         if type(error).__module__.partition(".")[0] not in _PACKAGES:

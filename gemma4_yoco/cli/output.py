@@ -3,13 +3,17 @@
 import io
 import json
 import logging
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
+
+from gemma4_yoco.errors import writing
 
 if TYPE_CHECKING:
     from gemma4_yoco.engine.output import Completion
@@ -18,7 +22,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def terminal() -> Iterator[None]:
-    """Write UTF-8 whatever the locale, and show which attention backend was chosen."""
+    """Write UTF-8 whatever the locale, check each write, and log the choice of kernels."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     logger, handler = logging.getLogger("pallas_kernels"), logging.StreamHandler()
@@ -26,10 +30,46 @@ def terminal() -> Iterator[None]:
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        yield
+        with _checked_stdout():
+            yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+class _CheckedStream:
+    """Standard output, on which a failed write raises an `InputError`."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with writing("standard output"):
+            return self._stream.write(text)
+
+    def flush(self) -> None:
+        with writing("standard output"):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def _checked_stdout() -> Iterator[None]:
+    if (stream := sys.stdout) is None:  # the process was started without one
+        yield
+        return
+    try:
+        with redirect_stdout(_CheckedStream(stream)) as checked:
+            yield
+            checked.flush()
+    finally:
+        try:
+            stream.flush()
+        except OSError:  # Python would flush again as it exits, and change the status to 120
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def report(problem: object) -> None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gemma4_yoco.errors import InputError, SettingError
+from gemma4_yoco.errors import InputError, SettingError, writing
 
 type Line = dict[str, Any]
 
@@ -31,17 +31,26 @@ def open_journal(path: Path | None, header: Line, ids: list[str]) -> Iterator[Jo
     if path is None:
         yield Journal([], None)
         return
-    try:
+    with writing(path):
+        if path.exists() and not path.is_file():  # a device or a pipe cannot be read back
+            raise InputError(f"cannot write {path}: it is not a regular file")
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("a+b")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
-    with file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another run is writing {path}") from None
-        yield Journal(_resume(file, path, header, ids), file)
+    try:
+        with writing(path):
+            _lock(file, path)
+            lines = _resume(file, path, header, ids)
+        yield Journal(lines, file)
+    finally:
+        with writing(path):  # closing tries again to write what a full disk refused
+            file.close()
+
+
+def _lock(file: BinaryIO, path: Path) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise InputError(f"another run is writing {path}") from None
 
 
 def _resume(file: BinaryIO, path: Path, header: Line, ids: list[str]) -> list[Line]:
@@ -91,9 +100,7 @@ def _encode(line: Line) -> bytes:
 
 
 def _write(file: BinaryIO, lines: list[Line]) -> None:
-    try:
+    with writing(file.name):
         file.write(b"".join(map(_encode, lines)))
         file.flush()
         os.fsync(file.fileno())
-    except OSError as error:
-        raise InputError(f"cannot write {file.name}: {error.strerror}") from error

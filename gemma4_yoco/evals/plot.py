@@ -4,6 +4,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from gemma4_yoco.errors import writing
+
 
 def draw(report: dict[str, Any], folder: Path) -> None:
     results = report["results"]
@@ -21,4 +23,5 @@ def draw(report: dict[str, Any], folder: Path) -> None:
     time.margins(x=0.15)
     title = "{task}, {questions} questions: {model}, {engine[dtype]}, {hardware[device]}"
     figure.suptitle(title.format(**report), parse_math=False)
-    figure.savefig(folder / f"{report['task']}.png", dpi=120)
+    with writing(file := folder / f"{report['task']}.png"):
+        figure.savefig(file, dpi=120)

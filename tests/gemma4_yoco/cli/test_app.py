@@ -2,14 +2,15 @@ import inspect
 import os
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
-from gemma4_yoco import LLM, SamplingParams
+from gemma4_yoco import LLM, InputError, SamplingParams
 from gemma4_yoco.cli.options import EngineOptions, SamplingOptions
-from gemma4_yoco.cli.output import Printer
+from gemma4_yoco.cli.output import Printer, terminal
 from gemma4_yoco.text import Delta
 
 
@@ -68,6 +69,44 @@ def test_a_closed_pipe_ends_quietly():
     os.close(writer)
     assert result.returncode == 1
     assert "Traceback" not in result.stderr and "BrokenPipe" not in result.stderr
+
+
+FULL = "error: cannot write standard output: No space left on device"
+needs_dev_full = pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+
+
+@needs_dev_full
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_full_disk_ends_the_process_with_one_line_and_status_1(unbuffered):
+    with Path("/dev/full").open("w") as full:
+        env = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+        result = python("-m", "gemma4_yoco", "--help", stdout=full, env=env)
+    assert (result.returncode, result.stderr) == (1, f"{FULL}\n")
+
+
+@needs_dev_full
+@pytest.mark.parametrize(
+    "command",
+    [
+        ("generate", "a", "--max-tokens", 2),
+        ("generate", "a", "--max-tokens", 2, "--json"),
+        ("chat", "--max-tokens", 2),
+        ("plan",),
+        ("plan", "--json"),
+    ],
+    ids=str,
+)
+def test_a_full_disk_under_standard_output_is_one_line(run, command):
+    with Path("/dev/full").open("w") as full, redirect_stdout(full):
+        result = run(*command, stdin="a\n")
+    assert (result.status, result.err.splitlines()[-1]) == (1, FULL)
+
+
+@needs_dev_full
+def test_output_that_is_still_buffered_when_a_command_returns_is_checked():
+    refused = pytest.raises(InputError, match="No space left")
+    with Path("/dev/full").open("w") as full, redirect_stdout(full), refused, terminal():
+        print("a table")
 
 
 def test_reasoning_goes_to_standard_error_and_nothing_is_markup(capsys):

@@ -1,9 +1,14 @@
 import fcntl
 import json
+import resource
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from gemma4_yoco.bench import plots
+from gemma4_yoco.errors import InputError
+from gemma4_yoco.evals.journal import open_journal
 from gemma4_yoco.evals.mmlu import MMLU
 from gemma4_yoco.evals.summary import summarize
 from tests.gemma4_yoco.evals.conftest import SAMPLES
@@ -103,6 +108,35 @@ def test_the_plot_is_drawn(run, tmp_path):
     image = pytest.importorskip("matplotlib.image")
     assert run(*ON_MMLU, "--plot", tmp_path).status == 0
     assert image.imread(tmp_path / "mmlu.png").std() > 0
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_under_a_record_or_a_plot_is_one_line(run, refusal, tmp_path):
+    assert "cannot write /dev/full" in refusal(*ON_MMLU, "--output", "/dev/full")
+    pytest.importorskip("matplotlib")
+    for name in ("mmlu.png", "first-token.png"):
+        (tmp_path / name).symlink_to("/dev/full")
+    result = run(*ON_MMLU, "--plot", tmp_path)
+    assert result.status == 1 and result.err.endswith("mmlu.png: No space left on device\n")
+    row = {"setting": "a", "tokens": 1, "seconds": 1}
+    with pytest.raises(InputError, match=r"first-token\.png: No space left"):
+        plots.draw({"model": "m", "dtype": "d", "device": "d", "first_token": [row]}, tmp_path)
+
+
+@pytest.mark.parametrize("room", [10, 100])
+def test_a_record_that_runs_out_of_room_says_so_and_resumes(tmp_path, room):
+    header, ids = {"format": "run", "settings": []}, ["a", "b"]
+    lines = [{"id": name, "answers": {}, "text": "x" * 20} for name in ids]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(InputError, match=r"\Acannot write .*run: File too large\Z"):
+        try:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+            with open_journal(tmp_path / "run", header, ids) as journal:
+                journal.extend(lines)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with open_journal(tmp_path / "run", header, ids) as journal:
+        assert journal.lines == lines[: room // 100]
 
 
 def test_intervals_and_the_paired_test_have_their_textbook_values():
