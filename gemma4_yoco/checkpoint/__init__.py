@@ -1,4 +1,4 @@
-"""Published files in, a filled model out."""
+"""Reads configs and weights from the hub, a folder or a preset, and converts them."""
 
 from gemma4_yoco.checkpoint.source import Checkpoint, open_checkpoint
 

@@ -34,7 +34,7 @@ class _Lazy:
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    blocks: Callable[[], Iterable[tuple[int, np.ndarray]]]  # each after its first row's index
+    blocks: Callable[[], Iterable[tuple[int, np.ndarray]]]  # (first row's index, rows)
 
 
 class _StreamingHandler(ocp.type_handlers.NumpyHandler):
@@ -86,7 +86,7 @@ def convert(checkpoint: Checkpoint, target: Path, *, overwrite: bool = False) ->
 
 
 def _check_target(target: Path, source: Path | None, overwrite: bool) -> None:
-    """The folder is replaced whole, so nothing but an earlier conversion may be lost with it."""
+    """Refuses a target whose replacement would lose anything but an earlier conversion."""
     if not target.exists():
         return
     if target.is_mount() or target.samefile(os.curdir):

@@ -40,7 +40,7 @@ _ZARR = {1: _Zarr("zarr", ".zarray"), 2: _Zarr("zarr3", "zarr.json")}  # by form
 
 
 def read_manifest(folder: Path) -> Fields | None:
-    """None unless the folder was written by `convert`."""
+    """The folder's checked manifest, or None if `convert` did not write the folder."""
     if not (folder / MANIFEST).exists():
         return None
     manifest = Fields.read(folder / MANIFEST)
@@ -53,7 +53,7 @@ def read_manifest(folder: Path) -> Fields | None:
 
 
 def fingerprint(manifest: Fields, config: Mapping[str, Any]) -> str:
-    """The source's, unless config.json has been edited since."""
+    """The source's fingerprint, unless config.json has been edited since."""
     source: str = manifest.get("fingerprint")
     return source if manifest.get("config") in (None, digest(config)) else digest([config, source])
 

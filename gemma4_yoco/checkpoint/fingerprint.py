@@ -1,4 +1,4 @@
-"""A name for a model that only the same config and weight files have. Saved prefixes carry it."""
+"""A hash of a model's config and weight files. Saved prefixes carry it."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ def digest(value: Any) -> str:
 
 
 def fingerprinter(folder: Path, config: Mapping[str, Any]) -> Callable[[], str]:
-    """Reading every weight again takes seconds, so it waits until someone asks."""
+    """A function that hashes the checkpoint on its first call, since that takes seconds."""
     files = [folder / name for name in weight_files(folder)]
     loaded = list(map(_version, files))
 

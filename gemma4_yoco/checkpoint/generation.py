@@ -18,7 +18,7 @@ from gemma4_yoco.text.load import load_chat_template
 logger = logging.getLogger("gemma4_yoco")
 
 # Fields that change what transformers generates and have no effect here, with their neutral values.
-_NOT_APPLIED = {
+_NOT_APPLIED: dict[str, object] = {
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
     "constraints": [],

@@ -59,7 +59,7 @@ def match_tensors(
 
 
 def check_tied(head: Tensor, read_part: Callable[[Part], np.ndarray]) -> None:
-    """A fine-tune may train its head apart, and still have its base model's config."""
+    """Refuses a tied head that differs from the embedding, as a fine-tune's may."""
     for _, block in blocks(WeightSpec.tensor(HEAD, *head.shape, std=0.0)):
         (part,) = block.parts
         if not np.array_equal(read_part(part), read_part(replace(part, name=EMBEDDING))):

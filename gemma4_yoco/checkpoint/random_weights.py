@@ -20,7 +20,7 @@ _HALF_RANGE = 2**15
 
 
 def random_array(spec: WeightSpec, dtype: np.dtype) -> Shaped[Array, "..."]:
-    """From parts that are uniform, with their own mean and deviation, and exact in bfloat16."""
+    """Uniform values with each part's own mean and deviation, all exact in bfloat16."""
     rows = [part.shape[0] for part in spec.parts]
     counters = np.concatenate([_row_counters(part) for part in spec.parts])
     mean = np.repeat([part.mean for part in spec.parts], rows).astype(np.float32)

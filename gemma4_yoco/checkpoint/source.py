@@ -104,7 +104,7 @@ class Checkpoint:
         return Weights(self.config, read, dtypes, quantizes)
 
     def fingerprinter(self) -> Callable[[], str]:
-        """For the weights that are at hand now. `convert` keeps its source's fingerprint."""
+        """A function that gives these weights' fingerprint. A conversion has its source's."""
         if self.manifest is not None:
             return partial(converted.fingerprint, self.manifest, self.config_json)
         if self.folder is not None:

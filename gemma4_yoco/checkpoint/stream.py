@@ -22,7 +22,7 @@ _BLOCK_ELEMENTS = 2**26
 
 
 def blocks(spec: WeightSpec) -> Iterator[tuple[int, WeightSpec]]:
-    """Runs of rows that are small enough to hold, each after its first row's index."""
+    """Blocks of rows small enough for the host's memory, as (first row's index, block)."""
     # Counted in the file's rows: reading some of their columns maps the pages of the others too.
     row_elements = max(math.prod(part.tensor_shape[1:]) for part in spec.parts)
     rows = max(1, _BLOCK_ELEMENTS // row_elements)
@@ -43,7 +43,7 @@ def read_array(
 
 
 def read_quantized(read: Read, values: WeightSpec) -> FP8:
-    """The FP8 form of weights that the checkpoint has unquantised. A block at most is ever wide."""
+    """Quantises weights to FP8 as they are read, with at most one block in float32."""
 
     def read_block(block: WeightSpec) -> FP8:
         # A scale is of a whole row, even where this device keeps only some of its columns.
@@ -54,7 +54,7 @@ def read_quantized(read: Read, values: WeightSpec) -> FP8:
 
 
 def _by_blocks[T](read_block: Callable[[WeightSpec], T], spec: WeightSpec) -> T:
-    """Each block is awaited. Queued ones would keep their buffers alive."""
+    """Reads an array block by block, awaiting each: queued ones would keep their buffers alive."""
     (_, first), *others = blocks(spec)
     whole = jax.block_until_ready(read_block(first))
     if others:

@@ -55,7 +55,7 @@ def transformers_model(checkpoint: Checkpoint, dtype: str, device: str) -> Any:
 
 
 def _unpacked(weights: Weights, name: str) -> Iterator[tuple[int, Array]]:
-    """A tensor as transformers holds it, in runs of rows, each after its first row's index."""
+    """A tensor as transformers holds it, in blocks of (first row's index, rows)."""
     wide = jnp.dtype(jnp.float32)
     if name not in weights.tensors:
         parts = (weights.tensors[f"{name}_{part}"] for part in MXFP4._fields)

@@ -36,12 +36,12 @@ class Weights:
         return {name: tensor for leaf in leaves for name, tensor in leaf.tensors().items()}
 
     def dtype(self, name: str) -> np.dtype:
-        """The narrowest that holds a tensor exactly: the source's, unless it is quantised here."""
+        """The dtype to store a tensor in: the source's, unless it is quantised here."""
         own = self.tensors[name].dtype
         return jnp.dtype(own if own == "float8_e4m3fn" else self.dtypes.get(name, own))
 
     def rows(self, name: str, start: int, stop: int) -> np.ndarray:
-        """Of a tensor, as a checkpoint holds them."""
+        """Rows `start` to `stop` of a tensor, as a checkpoint holds them."""
         block = self.tensors[name].slice(start, stop)
         if name not in self.dtypes:
             values = self.tensors[name.removesuffix(SCALES_SUFFIX)].slice(start, stop)

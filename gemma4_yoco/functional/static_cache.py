@@ -35,7 +35,7 @@ class CacheShape:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SequenceCache:
-    """A cache with fixed pages for a fixed batch of sequences, and how far each has got."""
+    """A cache with fixed pages for a fixed batch of sequences, and each one's length."""
 
     kv: Cache
     lengths: Int[Array, " seqs"]
@@ -65,9 +65,12 @@ def empty(shape: CacheShape) -> SequenceCache:
     return SequenceCache(Cache.zeros(shape.geometry, pages), lengths, shape)
 
 
-def _logits(model: Model, cache: SequenceCache, hidden: Array, fed: Bool[Array, " seqs"]) -> Logits:
-    sound = fed & (cache.lengths <= cache.shape.max_len)
-    return jnp.where(sound[:, None], model.decoder.vocabulary.logits(hidden), jnp.nan)
+def _logits(
+    model: Model, cache: SequenceCache, hidden: Array, live: Bool[Array, " seqs"]
+) -> Logits:
+    """NaN for a sequence that had no token, or has outgrown the cache."""
+    valid = live & (cache.lengths <= cache.shape.max_len)
+    return jnp.where(valid[:, None], model.decoder.vocabulary.logits(hidden), jnp.nan)
 
 
 def _append(

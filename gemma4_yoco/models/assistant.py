@@ -1,4 +1,4 @@
-"""Gemma 4's assistants: a few layers that own no KV, and read their target's last of each kind."""
+"""Gemma 4's assistants: draft layers that own no KV, and read their target's."""
 
 from dataclasses import replace
 from typing import Any
@@ -26,8 +26,8 @@ from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.types import Residual
 from pallas_kernels.norm.xla import sum_partials
 
-# It sees a window and one key more, all before the newest token. That is two keys further back than
-# the newest token itself will see.
+# An assistant attends to window + 1 keys, all before the newest token. That reaches two keys
+# further back than the newest token's own window.
 LOOK_BACK = 2
 
 type Candidates = tuple[Int[Array, "rows candidates"], Float[Array, "rows candidates"]]
@@ -79,9 +79,9 @@ class Assistant(nnx.Module):
         k: int,
         backend: Backend,
     ) -> tuple[Int[Array, "seqs k"], list[Candidates]]:
-        """Drafts greedily after `newest`, which the target chose from `hidden` but has not had.
+        """Drafts `k` tokens greedily after `newest`, and returns each one's candidates too.
 
-        Also returns what each draft was chosen from.
+        The target sampled `newest` from `hidden`, and has not yet computed its KV.
         """
         starts, seqs = starts_of(live), len(live)
         # Live sequences are packed, as queries are.

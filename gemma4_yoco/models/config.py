@@ -1,4 +1,4 @@
-"""A model's shape, in the terms that all families share."""
+"""A model's shape, described the same way for every family."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
@@ -73,7 +73,7 @@ class ExpertsConfig:
 class AssistantConfig(NamedTuple):
     target_size: int  # the hidden size of the model that it drafts for
     clusters: int  # of the vocabulary; 0 for a plain head
-    chosen: int  # of those, to be scored
+    chosen: int  # clusters whose tokens are scored
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class ModelConfig:
         return self.device_groups(1)
 
     def device_groups(self, devices: int) -> tuple[AnyGroup, ...]:
-        """The cache groups of each of so many devices."""
+        """The cache groups that each device has when the model is split over `devices`."""
         owners = [layer.attention for layer in self.layers[: self.kv_layers]]
         return tuple(
             kind.cache_group(owners.count(kind), devices) for kind in dict.fromkeys(owners)

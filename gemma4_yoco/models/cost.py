@@ -1,4 +1,4 @@
-"""The work that a model cannot avoid, to set against the device's ceilings."""
+"""The least FLOPs and bytes of a model's steps, to compare with the device's peak rates."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from kv_layout import Geometry
 
 
 def prefill_flops(config: ModelConfig, tokens: int, fast: bool) -> int:
-    """From a prompt to its next token's logits."""
+    """The FLOPs from a prompt to its next token's logits."""
     model: Any = abstract_model(config)
     early = [model.last_writer, getattr(model, "self_inputs", None)]
     early += [model.layers[layer] for layer in config.self_layers]
@@ -49,7 +49,7 @@ def _keys(kind: AttentionConfig, context: int) -> int:
 
 
 def _mixing_flops(kind: AttentionConfig | DeltaConfig, context: int) -> int:
-    """Of one token's attention. A recurrent state is read for the key, updated, and read again."""
+    """One token's attention FLOPs. A recurrent state is read, updated and read again."""
     if isinstance(kind, DeltaConfig):
         return 6 * kind.heads * kind.key_dim * kind.value_dim
     return 4 * kind.heads * kind.head_dim * _keys(kind, context)
@@ -63,7 +63,7 @@ def _matmul_weights(config: ModelConfig, module: nnx.Module | None) -> int:
 def _matrices(
     config: ModelConfig, module: nnx.Module | None, tokens: int
 ) -> Iterator[tuple[float, Any]]:
-    """Each weight that tokens are multiplied by, after the share of it that so many tokens use."""
+    """Each matmul weight, as (the share of it that `tokens` tokens use, the weight)."""
     for node in jax.tree.leaves(module, is_leaf=lambda n: isinstance(n, Linear | Router | Experts)):
         if isinstance(node, Linear | Router):
             yield 1, node.weight.get_value()

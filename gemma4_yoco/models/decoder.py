@@ -35,15 +35,15 @@ from pallas_kernels.rope.types import Rotation
 
 @jax.jit
 def call_layer(layer: Callable[..., Any], *args: Any) -> Any:
-    """A layer's weights are arguments here, so each kind of layer is traced and lowered once."""
+    """Calls a layer with its weights as arguments, so that each kind is traced and lowered once."""
     return layer(*args)
 
 
 class Decoder(nnx.Module):
-    """A family gives the parts.
+    """A decoder-only model, built from a family's vocabulary and layers.
 
-    A layer maps `(residual, extra, pool, site)` to `(residual, pool)`. It leaves its last addition
-    to the next layer's norm, so that the two are one kernel.
+    A layer maps `(residual, extra, pool, context)` to `(residual, pool)`. It leaves its last
+    residual addition to the next layer's norm, so that one kernel does both.
     """
 
     def __init__(
@@ -83,7 +83,7 @@ class Decoder(nnx.Module):
     def cross_decoder(
         self, hidden: Hidden, cache: Cache, batch: Batch, backend: Backend
     ) -> list[Hidden]:
-        """Only reads KV, so any suffix of each sequence will do. Returns each layer's output."""
+        """Each layer's output for any suffix of each sequence. It reads KV and writes none."""
         contexts = self._contexts(batch, backend)
         hidden = jnp.pad(hidden, ((0, contexts[0].batch.num_tokens - len(hidden)), (0, 0)))
         states, residual, _ = self._run(self.config.cross_layers, hidden, cache, contexts)
@@ -108,7 +108,7 @@ class Decoder(nnx.Module):
     def _run(
         self, layers: range, hidden: Hidden, cache: Cache, contexts: list[LayerContext]
     ) -> tuple[list[Hidden], Residual, Cache]:
-        """Also returns each layer's input. XLA computes only those that someone keeps."""
+        """Runs `layers`, and returns each one's input too. XLA drops those that go unused."""
         states, residual = [], Residual(hidden)
         extras = self.layer_inputs(contexts[0].batch.tokens, layers, contexts[0].backend)
         for layer, extra in zip(layers, extras, strict=True):

@@ -28,7 +28,7 @@ def packed(
     context_lens: Int[Array, " seqs"],
     tables: dict[str, Int[Array, "seqs _width"]],
 ) -> Batch:
-    """The batch of each row's first `counts` tokens."""
+    """A ragged batch of each row's first `counts` tokens."""
     starts = starts_of(counts)
     sequence, offset, real = locate(starts, tokens.size)
     own = jnp.where(real, tokens[sequence, offset], 0)
@@ -38,7 +38,7 @@ def packed(
 def self_decoder(
     model: Model, cache: Cache, batch: Batch, *, backend: Backend, capture: tuple[int, ...] = ()
 ) -> tuple[States, Cache]:
-    """Runs every token up to the cut, and writes all keys and values."""
+    """Runs every token through the self-decoder, and writes all keys and values."""
     outputs, cache = model.decoder.self_decoder(cache, batch, backend)
     return _keep(dict(enumerate(outputs, start=-1)), capture), cache
 

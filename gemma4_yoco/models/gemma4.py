@@ -61,7 +61,7 @@ class PerLayerInputs(nnx.Module):
 
 
 class PerLayerGate(nnx.Module):
-    """Mixes a layer's own input into the hidden state."""
+    """Mixes a layer's per-layer input into the hidden state."""
 
     def __init__(self, config: ModelConfig, name: str) -> None:
         hidden, size = config.hidden_size, config.per_layer_size

@@ -18,7 +18,7 @@ from gemma4_yoco.runtime.sharding import AXIS, along
 
 
 def mesh_for(config: ModelConfig, tensor_parallel: int | Mesh) -> Mesh | None:
-    """So many devices, or all those of a mesh of any shape. None for the default device alone."""
+    """A one-axis mesh of that many devices, or of a given mesh's. None for one device."""
     if isinstance(tensor_parallel, Mesh):
         check_divides(config, tensor_parallel.size)
         devices = list(tensor_parallel.devices.flat)
@@ -86,7 +86,7 @@ def place(mesh: Mesh | None, weight: Any, fill: Callable[[Any], Any]) -> Any:
 
 
 def placed(mesh: Mesh, spec: WeightSpec, dtype: np.dtype) -> jax.ShapeDtypeStruct:
-    """What `place` makes of one array: the devices' shards, side by side."""
+    """The global shape and sharding of an array that `place` has put on the mesh."""
     shard = spec.shard(0, mesh.size).struct(dtype)
     axes = P() if spec.shard_spec is None else along(spec.shard_spec.axis)
     shape = [n * mesh.size if AXIS in axes[i : i + 1] else n for i, n in enumerate(shard.shape)]

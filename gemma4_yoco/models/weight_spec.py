@@ -58,7 +58,7 @@ class WeightSpec:
     dtype: Literal["float32", "float8_e4m3fn", "int32", "uint8"] | None = None  # None: the model's
     offset: float = 0.0  # added to each element
     transposed: bool = False  # each matrix of a stack; the first axis stays where it is
-    quantizable: bool = False  # only ever multiplied by, in kernels that take FP8
+    quantizable: bool = False  # used only in matmuls whose kernels take FP8
     shard_spec: ShardSpec | None = None  # None where every device has it all
 
     @classmethod
@@ -91,12 +91,12 @@ class WeightSpec:
         return WeightSpec.join(*(self.slice(run.start, run.stop) for run in merged))
 
     def sharded(self, units: int | None = None, axis: int = 0) -> Self:
-        """To be split among devices along `axis`, without cutting any of so many equal units."""
+        """This array, split among devices along `axis` in `units` equal pieces that stay whole."""
         length = self.shape[axis]
         return replace(self, shard_spec=ShardSpec(axis, ((length, units or length),)))
 
     def shard(self, rank: int, devices: int) -> "WeightSpec":
-        """One device's array. Where units are fewer than devices, neighbours have the same one."""
+        """One device's shard. Where units are fewer than devices, neighbours share one."""
         if self.shard_spec is None:
             return self
         shares, start = [], 0
@@ -141,7 +141,7 @@ class WeightSpec:
 
     @property
     def _inputs(self) -> int:
-        """The checkpoint's axis that a product sums over."""
+        """The checkpoint's axis that a matmul sums over."""
         return -2 if self.transposed else -1
 
     @property
@@ -157,6 +157,6 @@ class WeightSpec:
         return math.prod(self.shape) * self.struct(dtype).dtype.itemsize
 
     def finish[Rows: (np.ndarray, jax.Array)](self, rows: Rows) -> Rows:
-        """From some of the joined parts' rows to the same rows of this array."""
+        """Applies the transposition and the offset to rows as the checkpoint holds them."""
         rows = rows.swapaxes(1, 2) if self.transposed else rows
         return rows + self.offset if self.offset else rows

@@ -3,7 +3,7 @@
 Each device has some of the heads with their pools, a slice of every MLP, some of the experts and a
 run of the vocabulary. Where KV heads are fewer than devices, each is on several. All else is
 replicated. A program runs whole under `shard_map`, so layers and kernels see one device's arrays,
-and devices meet only in this file's collectives, which do nothing on one device.
+and devices communicate only through this file's collectives, which do nothing on one device.
 
 A cache's geometry describes one device's pools. Its arrays are all of those, side by side.
 """
@@ -37,7 +37,7 @@ def size_of(mesh: Mesh | None) -> int:
 
 
 def least_of_all(mesh: Mesh, value: int) -> int:
-    """Of the values that the mesh's processes give. They must size their arrays alike."""
+    """The minimum of `value` over the mesh's processes, which must size their arrays alike."""
     if not mesh.is_multi_process:
         return value
     words = multihost_utils.process_allgather(np.array([value], np.int64).view(np.int32))
@@ -69,7 +69,7 @@ def _specs(tree: Any) -> Any:
 
 
 def abstract(place: Mesh | Sharding, tree: Any) -> Any:
-    """A program's arguments, as it is compiled for them: on a mesh, or on one device."""
+    """The shapes and shardings to compile for, of arguments on a mesh or on one device."""
     if not isinstance(place, Mesh):
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), tree)
 
@@ -83,7 +83,7 @@ def abstract(place: Mesh | Sharding, tree: Any) -> Any:
 
 
 def read_pages(pool: Pool, ids: PageIds, whole: AnyGroup) -> Pages:
-    """On the host, as a model on one device (whose group is `whole`) would have them."""
+    """Copies pages to the host, unsharded. `whole` is their group on a single device."""
 
     def read(x: Array) -> np.ndarray:
         host = x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
@@ -179,7 +179,7 @@ batching.defvectorized(_as_invariant)
 
 
 def create[T](mesh: Mesh | None, make: Callable[[], T]) -> T:
-    """What `make` gives for one device, on them all."""
+    """Runs `make`, which builds one device's arrays, on every device of the mesh."""
     return make() if mesh is None else jax.jit(per_device(mesh, make))()
 
 
@@ -193,7 +193,7 @@ def _inside() -> bool:
 def all_reduce(
     partials: Float[Array, "partials rows width"],
 ) -> Float[Array, "_partials rows width"]:
-    """A product's terms, from those of each device's share of its inputs."""
+    """Adds up the devices' partial sums of a matmul whose inputs are split among them."""
     return lax.psum(partials.sum(0, keepdims=True), AXIS) if _inside() else partials
 
 
@@ -202,12 +202,12 @@ def all_gather(columns: Float[Array, "rows share"]) -> Float[Array, "rows width"
 
 
 def broadcast(x: Array) -> Array:
-    """The first device's value of something that processes may have drawn differently."""
+    """The first device's `x` on every device, for values such as seeds that may differ."""
     return lax.all_gather(x, AXIS)[0] if _inside() else x
 
 
 def own_ids(ids: Int[Array, "*shape"], share: int) -> Int[Array, "*shape"]:
-    """Where each device has `share` things in turn: ids counted from this device's first."""
+    """Global ids as indices into this device's shard, where each shard has `share` rows."""
     return ids - lax.axis_index(AXIS) * share if _inside() else ids
 
 

@@ -1,4 +1,4 @@
-"""A Gemma 4 assistant's config: a text config whose layers are all shared, and how it is joined."""
+"""A Gemma 4 assistant's config: a text config of shared layers, and its target's hidden size."""
 
 from dataclasses import replace
 

@@ -47,7 +47,7 @@ def rope_fields(fields: Fields) -> Fields:
 
 
 def parse_rope(rope: Fields, *, partial: bool = False) -> Rope:
-    """`partial` says that the family can turn its heads' first channels alone."""
+    """A checked `Rope`. With `partial`, the family may rotate only a head's first channels."""
     key = "rope_type" if rope.has("rope_type") else "type"
     rope.require(key, *_SCALINGS)
     kind, theta = rope.get(key) or "default", rope.number("rope_theta")

@@ -35,7 +35,7 @@ class LayerContext:
     backend: Backend = field(metadata={"static": True})
 
     def occupied(self, x: Hidden) -> Hidden:
-        """Without the rows that are sure to be padding."""
+        """`x` without the trailing rows that the batch's shape shows to be padding."""
         return x[: self.batch.num_seqs * self.batch.max_query_len]
 
 
@@ -65,7 +65,7 @@ def _projection(model: ModelConfig, layer: int, part: str) -> tuple[WeightSpec, 
 
 
 class Projections(nnx.Module):
-    """Some of a layer's Q, K and V (`parts`). Of their product, it writes all but the queries."""
+    """One matmul for some of Q, K and V (`parts`). A call writes K and V, and returns Q."""
 
     def __init__(self, model: ModelConfig, layer: int, parts: str) -> None:
         config = model.layers[layer].attention
@@ -108,7 +108,7 @@ class Projections(nnx.Module):
 
 
 class Attention(nnx.Module):
-    """In the cross-decoder it has queries only, and leaves the pool alone."""
+    """Paged attention. In the cross-decoder it has queries only, and writes no KV."""
 
     def __init__(self, model: ModelConfig, layer: int, *, scale: float | None = None) -> None:
         name, config = f"layers.{layer}.self_attn", model.layers[layer].attention
@@ -146,7 +146,7 @@ class Attention(nnx.Module):
 
 
 class KVWriter(nnx.Module):
-    """The writing half of a layer on its own. It also returns its input, settled."""
+    """Writes a layer's K and V, and returns its input with the pending residual added."""
 
     def __init__(self, model: ModelConfig, layer: int) -> None:
         self.norm = PreNorm(model, f"layers.{layer}.input_layernorm")

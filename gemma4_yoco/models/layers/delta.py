@@ -1,4 +1,4 @@
-"""Gated DeltaNet: attention's stand-in whose state has one size at any length."""
+"""Gated DeltaNet: linear attention, whose recurrent state has one size at any length."""
 
 from dataclasses import replace
 from itertools import pairwise

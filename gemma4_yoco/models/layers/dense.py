@@ -1,4 +1,4 @@
-"""Layers that treat each token alone."""
+"""Linear layers, norms and MLPs, which treat each token alone."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -46,7 +46,7 @@ def norm_weight(name: str, width: int, offset: float = 0.0) -> nnx.Param[Any]:
 
 
 class Linear(nnx.Module):
-    """One product for one or more projections of the same input, their outputs side by side."""
+    """One matmul for one or more projections of the same input, their outputs side by side."""
 
     def __init__(
         self, *weights: WeightSpec, biases: Sequence[WeightSpec] = (), quantizable: bool = True
@@ -60,7 +60,7 @@ class Linear(nnx.Module):
         return self._finished(matmul(x, self.weight.get_value(), backend=backend))
 
     def after(self, x: Normed, backend: Backend) -> tuple[Hidden, Hidden, PartialSums]:
-        """The residual's value, its norm, and the product of that."""
+        """The residual's value, its norm, and the matmul of that norm."""
         hidden, normed, partials = normed_matmul(x, self.weight.get_value(), backend=backend)
         return hidden, normed, self._finished(partials)
 
@@ -73,7 +73,7 @@ class Linear(nnx.Module):
 
 
 class PreNorm(nnx.Module):
-    """Opens a block. The block's first product makes the addition that the block before left."""
+    """A block's input norm. The block's first matmul fuses it with the pending residual add."""
 
     def __init__(self, config: ModelConfig, name: str) -> None:
         self.weight = norm_weight(name, config.hidden_size, config.norm_offset)
@@ -83,7 +83,7 @@ class PreNorm(nnx.Module):
         return Normed(residual, self.weight[...], self.eps)
 
     def now(self, residual: Residual, backend: Backend) -> tuple[Hidden, Hidden]:
-        """The residual's value and its norm, for a block that opens with no such product."""
+        """The residual's value and its norm, for a block whose first matmul cannot fuse them."""
         hidden, normed = add_norm(residual, self.weight[...], self.eps, backend=backend)
         assert normed is not None
         return hidden, normed

@@ -55,7 +55,7 @@ class Router(nnx.Module):
 
 
 class Experts(nnx.Module):
-    """Each device has some of the experts, whole."""
+    """A stack of gated MLPs. With tensor parallelism, each device has some of them whole."""
 
     def __init__(
         self,
@@ -78,8 +78,8 @@ class Experts(nnx.Module):
         weights: Float[Array, "tokens k"],
         context: LayerContext,
     ) -> Hidden:
-        """Takes `site.occupied` rows, and returns all of the batch's."""
-        # Padding chooses none, or a decode step would read its experts too.
+        """Takes the rows of `context.occupied`, and returns a row for every token of the batch."""
+        # Padding rows choose no expert, so that decode reads no weights for them.
         real = jnp.arange(len(x)) < context.batch.query_starts[-1]
         own = sharding.own_ids(chosen, self.down.get_value().shape[0])
         out = experts(
