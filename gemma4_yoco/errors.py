@@ -1,7 +1,8 @@
 """What bad input raises. Each message is one line that names the cause."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, Self
 
 
 class InputError(ValueError):
@@ -37,3 +38,17 @@ def writing(target: object) -> Iterator[None]:
         raise  # the reader has left, which ends a command quietly
     except OSError as error:
         raise InputError(f"cannot write {target}: {error.strerror or error}") from error
+
+
+class NonFiniteError(CheckpointError):
+    """The model computed NaN or infinity, so no token of that sequence can be trusted."""
+
+    # From `LLM.generate`: each prompt's completion, or None where it failed.
+    completions: Sequence[Any] = ()
+
+    @classmethod
+    def at(cls, position: int, label: str | None = None) -> Self:
+        return cls(
+            f"{f'{label}: ' if label else ''}the model's output at position {position} is not "
+            "finite: a weight is NaN or infinite, or an activation overflowed; check the checkpoint"
+        )

@@ -1,7 +1,8 @@
 """The prefix cache: an allocator whose pages outlive their sequences.
 
 A page's key is the SHA-256 of its tokens and of the key before it, so it names a whole prefix. A
-sequence can resume after page `n` if each group has what the next token needs:
+salt goes before the first. A sequence can resume after page `n` if each group has what the next
+token needs:
 
     global      pages 0 to n
     sliding     the pages of the window that ends there
@@ -9,7 +10,7 @@ sequence can resume after page `n` if each group has what the next token needs:
 """
 
 import hashlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,16 +24,21 @@ from kv_layout.page_pool import Key
 
 type Tokens = Int[np.ndarray, " tokens"]
 
+# A chat's next turn may leave out the last few tokens of a prompt, such as an empty thought.
+_TAIL = 8
+
 
 @dataclass
 class _Trail:
     """A sequence's prefixes, counted in pages."""
 
+    root: Key = bytes(32)  # stands before the first page's key
     keys: list[Key] = field(default_factory=list)
     hit: int = 0
     published: int = 0
     # Where others are likely to resume: at the hit, where it parts from all known prompts, and at
-    # the end of its own. State is snapshotted there, and those windows are evicted last.
+    # the end of its own, with and without its tail. State is snapshotted there, and those windows
+    # are evicted last.
     marks: tuple[int, ...] = ()
 
 
@@ -56,17 +62,36 @@ class PrefixAllocator(Allocator):
         self._globals = [name for name in pages if name not in (*self._windows, *self._states)]
         self._trails: dict[Hashable, _Trail] = {}
 
-    def match(self, sequence: Hashable, tokens: Tokens) -> int:
-        """How many of these tokens need not be computed. It takes no page."""
+    def match(self, sequence: Hashable, tokens: Tokens, salt: str | None = None) -> int:
+        """How many of these tokens need not be computed. It takes no page.
+
+        Only sequences with the same `salt` share pages.
+        """
         trail = self._trails.setdefault(sequence, _Trail())
+        if salt is not None:
+            trail.root = hashlib.sha256(f"salt {salt!a}".encode()).digest()
         keys = self._keys(trail, tokens)
         whole = len(tokens) // self.geometry.page_size
         unknown = (n for n in range(whole) if not all(self._has(g, keys[n]) for g in self._globals))
         hit = known = next(unknown, whole)
         while hit and (gap := self._last_gap(keys, hit)) is not None:
             hit = gap
-        trail.hit, trail.marks = hit, tuple(sorted({hit, known, whole}))
+        body = max((len(tokens) - _TAIL) // self.geometry.page_size, hit)
+        trail.hit, trail.marks = hit, tuple(sorted({hit, known, body, whole}))
         return hit * self.geometry.page_size
+
+    def is_being_computed(self, sequence: Hashable, tokens: int, by: Iterable[Hashable]) -> bool:
+        """Whether one of these others will publish so many tokens past a sequence's match.
+
+        If it has fewer whole pages left, it is about all of those.
+        """
+        trail = self._trails[sequence]
+        end = min(trail.hit + -(-tokens // self.geometry.page_size), trail.marks[-1])
+        others = (self._trails[other] for other in by)
+        return end > trail.hit and any(
+            other.published < end <= len(other.keys) and other.keys[end - 1] == trail.keys[end - 1]
+            for other in others
+        )
 
     def shared_pages(self, sequence: Hashable, group: str) -> int:
         """How many of the pages that it matched cost nothing, since others hold them anyway."""
@@ -157,7 +182,7 @@ class PrefixAllocator(Allocator):
         keys, size = trail.keys, self.geometry.page_size
         new = tokens[len(keys) * size : len(tokens) // size * size].astype("<i4").tobytes()
         for start in range(0, len(new), 4 * size):
-            before = keys[-1] if keys else bytes(32)
+            before = keys[-1] if keys else trail.root
             keys.append(hashlib.sha256(before + new[start : start + 4 * size]).digest())
         return keys
 

@@ -10,6 +10,8 @@ import numpy as np
 from jaxtyping import Int
 
 from gemma4_yoco.checkpoint.to_transformers import import_peer
+from gemma4_yoco.engine.generation import GenerateTask
+from gemma4_yoco.engine.inputs import Prompt
 from gemma4_yoco.engine.requests import Request
 from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.llm import LLM
@@ -36,14 +38,14 @@ def ours(llm: LLM, layout: str, fast_prefill: bool, decodes: bool = True) -> Can
         return llm.generate(prompts, greedy(tokens))
 
     def precompile(calls: list[Call]) -> None:
-        task = llm._generate_task(echo=False)
+        task = GenerateTask(llm.engine.runner)
 
         def sequences(batch: int, length: int, tokens: int) -> list[Sequence]:
-            prompt, params = np.zeros(length, np.int32), greedy(tokens)
+            prompt, params = Prompt(np.zeros(length, np.int32)), greedy(tokens)
             request = Request(prompt, params, lambda token: False)
             return [task.sequence(request, prompt, params) for _ in range(batch)]
 
-        llm._engine.precompile(starmap(sequences, calls), task)
+        llm.engine.precompile(starmap(sequences, calls), task)
 
     name = layout if fast_prefill else f"{layout}, fast prefill off"
     return Candidate(name, generate, fast_prefill, decodes, precompile)

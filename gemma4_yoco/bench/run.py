@@ -69,7 +69,7 @@ def _time_candidates(
     }
     layout, fast = settings["kv_layout"], settings["fast_prefill"]
     llm = LLM(**settings, progress=True)
-    model, llms = llm._model, [llm]
+    model, llms = llm.model, [llm]
     field = [candidates.ours(llm, layout, fast)]
     if compare:
         (other,) = set(Layout) - {layout}
@@ -123,7 +123,7 @@ def _time_candidates(
         "attention": llm.attention,
         "warm_up_seconds": time.perf_counter() - start,
         "weight_bytes": model.nbytes,
-        "pool_bytes": sum(each._engine.runner.cache.nbytes for each in llms),
+        "pool_bytes": sum(each.engine.runner.cache.nbytes for each in llms),
         "peak_bytes": (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
         "first_token": [],
         "decode": [],
@@ -131,7 +131,7 @@ def _time_candidates(
     if against_eager or against_compiled:
         say("Loading transformers")
         device = "cpu" if jax.default_backend() == "cpu" else "cuda"
-        peer = transformers_model(llm._checkpoint, model.dtype.name, device)
+        peer = transformers_model(llm.config.checkpoint, model.dtype.name, device)
     if against_eager:
         field.append(candidates.transformers(peer))
         warm_up(field[-1])
@@ -152,7 +152,7 @@ def _time_candidates(
     context = load.context + load.decode_steps // 2
     for batch in load.batch_sizes:
         say(f"Timing decode at batch {batch}")
-        read = cost.decode_bytes(model.config, llm._engine.geometry, batch, context)
+        read = cost.decode_bytes(model.config, llm.engine.geometry, batch, context)
         decoders = [candidate for candidate in field if candidate.decodes]
         medians = compare_times(decode_step, batch, decoders)
         for candidate, median in medians.items():

@@ -61,10 +61,12 @@ def parse_generation(generation: Fields, tokenizer: Fields, *configs: Fields) ->
     greedy = generation.has("do_sample") and not generation.flag("do_sample")
     # No one file is complete: Gemma 4's config.json lacks one of its three stop ids, and Qwen's
     # the one that ends a turn.
-    stops = {stop for file in files for stop in _eos_ids(file)} | _tokenizer_stops(tokenizer)
+    stops = {stop for file in files for stop in _token_ids(file, "eos_token_id")}
+    stops |= _tokenizer_stops(tokenizer)
     return GenerationDefaults(
         bos_id=next(bos_ids, None),
         stop_ids=tuple(sorted(stops)),
+        suppress_ids=tuple(_token_ids(generation, "suppress_tokens")),
         temperature=0.0 if greedy else setting("temperature", math.inf),
         top_k=generation.integer("top_k", least=0) if generation.has("top_k") else None,
         top_p=setting("top_p", 1),
@@ -111,9 +113,9 @@ def _added_tokens(file: Path) -> dict[int, Mapping[str, Any]]:
         return {}  # the file is optional, and the tokenizer's loader refuses a damaged one
 
 
-def _eos_ids(file: Fields) -> list[int]:
-    value = file.get("eos_token_id")
+def _token_ids(file: Fields, key: str) -> list[int]:
+    value = file.get(key)
     ids = [] if value is None else value if isinstance(value, list) else [value]
     if any(type(token) is not int or token < 0 for token in ids):
-        file.refuse("eos_token_id", "must be a token id or a list of them")
+        file.refuse(key, "must be a token id or a list of them")
     return ids

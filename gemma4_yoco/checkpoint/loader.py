@@ -2,7 +2,6 @@
 
 import os
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -13,13 +12,14 @@ from gemma4_yoco.errors import SettingError
 from gemma4_yoco.models import partition
 from gemma4_yoco.models.model import Model
 from gemma4_yoco.models.registry import weight_bytes
-from gemma4_yoco.runtime import device, sharding
+from gemma4_yoco.runtime import sharding
+from gemma4_yoco.runtime.device import Device, start
 
 
-def resolve_dtype(dtype: DTypeLike, checkpoint: Checkpoint) -> np.dtype:
+def resolve_dtype(dtype: DTypeLike, checkpoint: Checkpoint, device: Device) -> np.dtype:
     """`"auto"` is bfloat16 on an accelerator, and float32 on a CPU, where that is faster."""
     if isinstance(dtype, str) and dtype == "auto":
-        return jnp.dtype("float32" if jax.default_backend() == "cpu" else "bfloat16")
+        return jnp.dtype("float32" if device.is_cpu else "bfloat16")
     try:
         name = jnp.dtype(dtype).name
     except (TypeError, ValueError, SyntaxError):  # NumPy parses a name with commas as a record
@@ -44,7 +44,8 @@ def load(
     `revision` is a branch, tag or commit of a hub id.
     """
     checkpoint = open_checkpoint(model, revision=revision, quantization=quantization)
-    dtype = resolve_dtype(dtype, checkpoint)
+    start(utilization=None)
     mesh = partition.mesh_for(checkpoint.config, tensor_parallel)
-    device.bytes_left(weight_bytes(checkpoint.config, dtype, sharding.size_of(mesh)), mesh=mesh)
+    dtype = resolve_dtype(dtype, checkpoint, device := Device.present(mesh))
+    device.check_fits(weight_bytes(checkpoint.config, dtype, sharding.size_of(mesh)))
     return Model.of(checkpoint.load(dtype, mesh), checkpoint.generation, mesh)

@@ -105,16 +105,14 @@ def _refuse_changes(options: Any, cause: str) -> None:
 def _bench_here(
     engine: EngineOptions, options: LocalOptions, prompt_lens: list[int] | None, as_json: bool
 ) -> None:
-    if options.against:  # JAX would otherwise take three quarters of a GPU before torch gets any
+    if options.against:  # JAX would otherwise take most of a GPU before torch gets any
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    import jax
-
     from gemma4_yoco.bench import plots
     from gemma4_yoco.bench.run import Workload, run
 
     if options.plot:
         plots.prepare(options.plot)
-    on_cpu = jax.default_backend() == "cpu"
+    on_cpu = engine.config.device.is_cpu
     workload = Workload(
         prompt_lens or [256 if on_cpu else 8192],
         options.batch_size or [1],

@@ -6,15 +6,13 @@ from typing import Annotated
 
 import typer
 
-from gemma4_yoco.cli.options import ModelName, Quantization
+from gemma4_yoco.cli.options import ModelName, Quantization, Revision
 
 
 def convert(
     model: ModelName,
     output: Annotated[Path, typer.Option(help="The folder to write.", metavar="FOLDER")],
-    revision: Annotated[
-        str | None, typer.Option(help="A branch, tag or commit of the hub id.")
-    ] = None,
+    revision: Revision = None,
     quantization: Quantization = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an earlier conversion in that folder.")

@@ -1,16 +1,14 @@
-"""The numbers behind `plan`, from the arithmetic that sizes the engine's pools."""
+"""The numbers behind `plan`, from the config that an engine would have."""
 
 from dataclasses import dataclass
 
-from gemma4_yoco.checkpoint import open_checkpoint
-from gemma4_yoco.checkpoint.loader import resolve_dtype
 from gemma4_yoco.cli.options import MemoryOptions
 from gemma4_yoco.engine import memory
+from gemma4_yoco.engine.config import EngineArgs, EngineConfig, resolve
 from gemma4_yoco.errors import SettingError
-from gemma4_yoco.models import partition
-from gemma4_yoco.models.registry import weight_bytes
 from gemma4_yoco.runtime import device
-from kv_layout import Geometry, StateGroup
+from gemma4_yoco.runtime.device import Device
+from kv_layout import StateGroup
 
 
 @dataclass(frozen=True)
@@ -36,62 +34,63 @@ class Estimate:
     prefill_bytes: int  # more, since sliding layers keep a whole chunk beside their window
     kv_cache_bytes: int
     sequences: int  # at full length, one of them in prefill
+    longest_sequence: int  # that fits alone, which is the engine's default max_model_len
+    advice: list[str]  # what to change, if no sequence fits
 
 
 def estimate(options: MemoryOptions, gpu_bytes: int | None) -> Estimate:
-    """For a GPU with `gpu_bytes` free or, without them, for the present device."""
+    """For a GPU that has `gpu_bytes` of memory or, without them, for the present device."""
     if gpu_bytes is not None and options.kv_cache_bytes is not None:
         raise SettingError("give only one of --memory and --kv-cache-bytes")
-    checkpoint = open_checkpoint(options.model, quantization=options.quantization)
-    config, on_gpu = checkpoint.config, gpu_bytes is not None
-    dtype = resolve_dtype(
-        "bfloat16" if on_gpu and options.dtype == "auto" else options.dtype, checkpoint
-    )
-    partition.check_divides(config, devices := options.tensor_parallel)
-    geometry = Geometry(
-        config.device_groups(devices),
-        page_size=options.page_size,
-        dtype=dtype,
-        kv_dtype=options.kv_dtype,
-    )
-    step = options.max_batch_tokens or (
-        device.GPU_BATCH_TOKENS if on_gpu else device.default_batch_tokens()
-    )
-    length = options.max_model_len or config.max_positions
-    if length > config.max_positions:
-        raise SettingError(
-            f"max_model_len is {length}, but the model has {config.max_positions} positions"
-        )
+    args = EngineArgs(**options.arguments())
+    if gpu_bytes is None:
+        device.start(args.gpu_memory_utilization or device.GPU_MEMORY_UTILIZATION)
+        config = resolve(args, device=Device.present(None, args.gpu_memory_utilization))
+    else:
+        config = resolve(args, device=Device.gpu(gpu_bytes, args.gpu_memory_utilization))
 
-    weights = weight_bytes(config, dtype, devices)
-    budget = options.kv_cache_bytes
-    if budget is None:
-        budget = _cache_bytes(weights, gpu_bytes)
+    model, geometry = config.checkpoint.config, config.geometry
+    budget, step = config.kv_cache_bytes, config.max_batch_tokens
+    length = args.max_model_len or model.max_positions
     decoding, prefill = (memory.bytes_needed(geometry, length, 1, n) for n in (1, step))
+    longest = memory.longest_sequence(geometry, budget, model.max_positions, step)
+    states = (group for group in geometry.groups if isinstance(group, StateGroup))
     return Estimate(
         model=options.model,
-        dtype=dtype.name,
-        quantization=config.quantization,
-        tensor_parallel=devices,
-        weight_bytes=weights,
+        dtype=config.dtype.name,
+        quantization=model.quantization,
+        tensor_parallel=options.tensor_parallel,
+        weight_bytes=config.weight_bytes,
         groups={
             g.name: GroupCost(g.layers, g.window, geometry.token_bytes(g))
             for g in geometry.kv_groups
         },
         kv_bytes_per_token=sum(map(geometry.token_bytes, geometry.groups)),
-        state_bytes=sum(
-            geometry.page_bytes(g) for g in geometry.groups if isinstance(g, StateGroup)
-        ),
+        state_bytes=sum(map(geometry.page_bytes, states)),
         max_model_len=length,
         max_batch_tokens=step,
         sequence_bytes=decoding,
         prefill_bytes=prefill,
         kv_cache_bytes=budget,
         sequences=max(1 + (budget - prefill) // decoding, 0),
+        longest_sequence=longest,
+        advice=[] if prefill <= budget else _advice(config, longest),
     )
 
 
-def _cache_bytes(weights: int, gpu_bytes: int | None) -> int:
-    if gpu_bytes is None:
-        return memory.default_cache_bytes(weights) if weights < device.free_device_bytes() else 0
-    return memory.gpu_cache_bytes(gpu_bytes - weights)
+def _advice(config: EngineConfig, longest: int) -> list[str]:
+    """The changes that would each make more room, or need less."""
+    args, has_pools = config.args, config.kv_cache_bytes > 0
+    is_automatic = args.kv_cache_bytes is None and not config.device.is_cpu
+    has_windows = any(group.window for group in config.geometry.groups)
+    options = {
+        f"--max-model-len {longest}": longest > 1,
+        "a lower --max-batch-tokens": has_pools and has_windows,
+        "--kv-dtype fp8": has_pools and not args.kv_dtype,
+        "a higher --kv-cache-bytes": has_pools and not is_automatic,
+        "a higher --gpu-memory-utilization": is_automatic and args.gpu_memory_utilization != 1,
+        "--dtype bfloat16": config.dtype.name == "float32",
+        "--quantization fp8": not config.checkpoint.config.quantization,
+        "a higher --tensor-parallel": True,
+    }
+    return [option for option, helps in options.items() if helps]

@@ -2,7 +2,7 @@
 
 import reprlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gemma4_yoco.cli.options import EngineOptions, JsonFlag, SamplingOptions, TemplateOptions
-from gemma4_yoco.cli.output import Printer, print_completion
-from gemma4_yoco.errors import InputError, PromptError, SettingError
+from gemma4_yoco.cli.output import Printer, print_completion, print_json
+from gemma4_yoco.errors import InputError, NonFiniteError, PromptError, SettingError
 from gemma4_yoco.sampling.params import SamplingParams
 from gemma4_yoco.text.records import STDIN, read_lines, read_records
 
 if TYPE_CHECKING:
     from gemma4_yoco.cli.encoder import Encoder
+    from gemma4_yoco.engine.inputs import Prompt
 
 _SETTINGS = tuple(field.name for field in fields(SamplingParams))
 _KEYS = ("prompt", "messages", "id", *_SETTINGS)
@@ -51,13 +52,13 @@ def generate(
         return _complete_file(file, engine, encoder, params, chat=chat)
 
     text = prompt if text is None else text
-    ids = _encode({"prompt": _piped_prompt() if text is None else text}, encoder, chat=chat)
+    encoded = _encode({"prompt": _piped_prompt() if text is None else text}, encoder, chat=chat)
     params = encoder.checked(params, streamed=not as_json)
     llm = engine.load()
     if as_json:
-        print_completion(*llm.generate([ids], params))
+        print_completion(*llm.generate([encoded], params))
     else:
-        llm.generate([ids], params, on_text=(printer := Printer()))
+        llm.generate([encoded], params, on_text=(printer := Printer()))
         printer.finish()
 
 
@@ -78,8 +79,18 @@ def _complete_file(
             settings = {name: request[name] for name in _SETTINGS if name in request}
             params.append(encoder.checked(replace(defaults, **settings), streamed=False))
             labels.append({"id": request["id"]} if "id" in request else {})
-    for label, completion in zip(labels, engine.load().generate(prompts, params), strict=True):
-        print_completion(completion, **label)
+    failure = None
+    try:
+        completions: Sequence[Any] = engine.load().generate(prompts, params)
+    except NonFiniteError as error:  # the other prompts' answers are not lost
+        completions, failure = error.completions, error
+    for label, completion in zip(labels, completions, strict=True):
+        if completion:
+            print_completion(completion, **label)
+        else:
+            print_json(label | {"error": "the model's output is not finite"})
+    if failure:
+        raise failure
 
 
 def _request(value: Any) -> dict[str, Any]:
@@ -97,7 +108,7 @@ def _request(value: Any) -> dict[str, Any]:
     return request
 
 
-def _encode(request: dict[str, Any], encoder: "Encoder", *, chat: bool) -> list[int]:
+def _encode(request: dict[str, Any], encoder: "Encoder", *, chat: bool) -> "Prompt":
     if "messages" in request:
         return encoder.chat(request["messages"])
     prompt = request["prompt"]

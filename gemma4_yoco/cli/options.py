@@ -1,6 +1,8 @@
 """The options that commands share. A command takes a group by naming it as a parameter's type."""
 
+import json
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -10,6 +12,8 @@ from gemma4_yoco.errors import SettingError
 from gemma4_yoco.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
+    from gemma4_yoco.engine.config import EngineConfig
+    from gemma4_yoco.engine.inputs import InputProcessor
     from gemma4_yoco.llm import LLM
 
 
@@ -20,6 +24,7 @@ def _option(about: str, *names: str, **settings: Any) -> Any:
 ModelName = Annotated[
     str, _option("A hub id, a folder or random:<preset>.", "--model", "--model-path")
 ]
+Revision = Annotated[str | None, _option("A branch, tag or commit of the hub id.")]
 Quantization = Annotated[
     str | None, _option("fp8 halves the layers' weights, with a scale for each output.")
 ]
@@ -30,6 +35,7 @@ class MemoryOptions:
     """The arguments of `LLM` that decide what a sequence costs, under SGLang's spellings too."""
 
     model: ModelName
+    revision: Revision = None
     dtype: Annotated[str, _option("auto, bfloat16 or float32.")] = "auto"
     quantization: Quantization = None
     tensor_parallel: Annotated[
@@ -51,6 +57,9 @@ class MemoryOptions:
     kv_cache_bytes: Annotated[
         int | None,
         _option("Size of the KV pools, such as 1GiB or 512MB.", parser=parse_size, metavar="SIZE"),
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float | None, _option("The share of a GPU's memory to use.", show_default="0.9")
     ] = None
 
     def __post_init__(self) -> None:
@@ -84,11 +93,30 @@ class EngineOptions(MemoryOptions):
     ] = 0
     draft: Annotated[str | None, _option("An assistant checkpoint, or ngram.")] = None
     num_draft_tokens: Annotated[int, _option("Tokens to draft in a step.")] = 4
+    chat_template: Annotated[
+        str | None, _option("A file or Jinja text, in place of the checkpoint's template.")
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        Any, _option("Template variables, as a JSON object.", parser=json.loads, metavar="JSON")
+    ] = None
+
+    @cached_property
+    def config(self) -> "EngineConfig":
+        from gemma4_yoco.engine.config import EngineArgs, resolve
+
+        return resolve(EngineArgs(**self.arguments(), progress=True))
+
+    @cached_property
+    def inputs(self) -> "InputProcessor":
+        """Checks prompts before any weight loads, which can take minutes."""
+        from gemma4_yoco.engine.inputs import InputProcessor
+
+        return InputProcessor.of(self.config)
 
     def load(self) -> "LLM":
         from gemma4_yoco.llm import LLM
 
-        return LLM(**self.arguments(), progress=True)
+        return LLM.of(self.config, self.inputs)
 
 
 @dataclass(frozen=True)
@@ -126,10 +154,21 @@ class SamplingOptions:
         int | None, _option("Add log-probabilities to JSON, with this many alternatives.")
     ] = None
     skip_special_tokens: Annotated[bool, _option("Leave special tokens out of the text.")] = True
+    n: Annotated[int, _option("Answers to draw, for JSON.", "--n")] = 1
+    min_tokens: Annotated[int, _option("Fewest tokens to generate.")] = 0
+    logit_bias: Annotated[
+        Any, _option("A JSON object of biases by token id.", parser=json.loads, metavar="JSON")
+    ] = None
+    prompt_logprobs: Annotated[int | None, _option("As --logprobs, of the prompt.")] = None
 
     def params(self, *, as_json: bool) -> SamplingParams:
-        if self.logprobs is not None and not as_json:
-            raise SettingError("--logprobs needs --json: plain text has no place for them")
+        for flag, is_given in {
+            "--logprobs": self.logprobs is not None,
+            "--prompt-logprobs": self.prompt_logprobs is not None,
+            "--n": self.n != 1,
+        }.items():
+            if is_given and not as_json:
+                raise SettingError(f"{flag} needs --json: plain text has no place for them")
         given = {name: value for name, value in asdict(self).items() if value is not None}
         return SamplingParams(**given)
 

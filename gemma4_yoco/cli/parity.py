@@ -44,7 +44,7 @@ def parity(
     as_json: JsonFlag = False,
 ) -> None:
     """Check that fast prefill, the layout and the backend change nothing but rounding."""
-    if against:  # JAX would otherwise take three quarters of a GPU before torch gets any
+    if against:  # JAX would otherwise take most of a GPU before torch gets any
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     from gemma4_yoco.evals.engines import Engines, Setting
     from gemma4_yoco.evals.parity.prompts import builtin_prompts, read_prompts

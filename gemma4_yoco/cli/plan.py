@@ -18,7 +18,7 @@ def plan(
     memory: Annotated[
         int | None,
         typer.Option(
-            help="Plan for a GPU with this much free memory, not for the present device.",
+            help="Plan for a GPU with this much memory, not for the present device.",
             parser=parse_size,
             metavar="SIZE",
         ),
@@ -50,9 +50,14 @@ def _rows(result: "Estimate") -> dict[str, str]:
     if result.state_bytes:
         rows["state"] = f"{size(result.state_bytes)} per sequence"
     cache = size(result.kv_cache_bytes) if result.kv_cache_bytes else "no room beside the weights"
-    return rows | {
+    rows |= {
         "sequence": f"{size(result.sequence_bytes)} at {result.max_model_len:,} tokens",
         "in prefill": f"{size(result.prefill_bytes)}, in chunks of {result.max_batch_tokens:,}",
         "KV cache": cache,
         "sequences": f"{result.sequences:,} fit",
     }
+    if result.longest_sequence:
+        rows["longest"] = f"{result.longest_sequence:,} tokens"
+    if result.advice:
+        rows["try"] = ", or ".join(result.advice)
+    return rows

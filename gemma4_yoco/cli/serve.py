@@ -49,4 +49,7 @@ def serve(
         raise SettingError(f"serving needs the package {error.name}") from None
 
     with run.bind(host, port) as bound:
-        run.serve(AsyncEngine(engine.load()), bound, settings, note)
+        llm = engine.load()
+        run.serve(
+            AsyncEngine(llm.engine, llm.inputs, llm.config.checkpoint.name), bound, settings, note
+        )

@@ -4,15 +4,13 @@ import logging
 import threading
 from collections import deque
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from gemma4_yoco.engine.core import Engine
+from gemma4_yoco.engine.generation import GenerateTask
+from gemma4_yoco.engine.inputs import InputProcessor
 from gemma4_yoco.engine.requests import Constraint, Request, Token
 from gemma4_yoco.engine.scheduler import Counters
 from gemma4_yoco.engine.sequence import Sequence
-from gemma4_yoco.sampling.validation import params_for
-
-if TYPE_CHECKING:
-    from gemma4_yoco.llm import LLM
 
 __all__ = ["AsyncEngine", "Constraint", "Request", "Stats", "Token"]
 
@@ -30,16 +28,16 @@ class Stats(Counters):
 class AsyncEngine:
     """All of its methods may be called from any thread."""
 
-    def __init__(self, llm: "LLM") -> None:
-        self.name, self.tokenizer = llm._checkpoint.name, llm._tokenizer
-        self.defaults, self.vocab_size = llm._model.generation, llm._model.config.vocab_size
-        self.max_model_len = llm.max_model_len
+    def __init__(self, engine: Engine, inputs: InputProcessor, name: str = "") -> None:
+        self.name, self.tokenizer, self.defaults = name, inputs.tokenizer, inputs.defaults
+        self.vocab_size, self.max_model_len = inputs.vocab_size, inputs.max_model_len
         self.failure: BaseException | None = None  # what stopped the engine
-        self._llm, self._engine, self._task = llm, llm._engine, llm._generate_task(echo=True)
+        self._engine, self._inputs = engine, inputs
+        self._task = GenerateTask(engine.runner, prompt_logprobs=True)
         self._sequences: dict[Request, Sequence] = {}  # of those that have not ended
         self._arrivals: deque[Sequence] = deque()
         self._departures: deque[Sequence] = deque()
-        self._news = threading.Condition()
+        self._changed = threading.Condition()
         self._stopping = False
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
 
@@ -52,26 +50,26 @@ class AsyncEngine:
 
     def stop(self) -> None:
         """Requests that are still there get an error."""
-        with self._news:
+        with self._changed:
             self._stopping = True
-            self._news.notify()
+            self._changed.notify()
         if self._thread.is_alive():
             self._thread.join()
 
     def submit(self, request: Request) -> None:
-        prompt = self._llm._encode_one(request.prompt, "the prompt", room=1)
-        [params] = params_for(1, request.params, self.defaults, self.vocab_size)
+        prompt = self._inputs.prompt(request.prompt, room=1)
+        [params] = self._inputs.params(request.params)
         request.on_error = request.on_error or _log
         sequence = self._task.sequence(request, prompt, params)
-        with self._news:
+        with self._changed:
             if self._stopping:
                 raise RuntimeError("the engine has stopped") from self.failure
             self._sequences[request] = sequence
             self._arrivals.append(sequence)
-            self._news.notify()
+            self._changed.notify()
 
     def cancel(self, request: Request) -> None:
-        with self._news:
+        with self._changed:
             if sequence := self._sequences.pop(request, None):
                 self._departures.append(sequence)
 
@@ -93,27 +91,27 @@ class AsyncEngine:
         except BaseException as error:
             logger.exception("the engine failed")
             self.failure = error
-        with self._news:
+        with self._changed:
             self._stopping = True
-            self._turn_away(self.failure or RuntimeError("the engine has stopped"))
+            self._fail_all(self.failure or RuntimeError("the engine has stopped"))
 
     def _wait(self) -> bool:
-        with self._news:
-            self._news.wait_for(lambda: self._arrivals or self._stopping)
+        with self._changed:
+            self._changed.wait_for(lambda: self._arrivals or self._stopping)
             return not self._stopping
 
     def _poll(self) -> None:
-        with self._news:
+        with self._changed:
             while self._arrivals:  # each is counted as waiting throughout
                 self._engine.scheduler.waiting.append(self._arrivals[0])
                 self._arrivals.popleft()
             if self._stopping:
-                self._turn_away(RuntimeError("the engine has stopped"))
+                self._fail_all(RuntimeError("the engine has stopped"))
             while self._departures:
                 self._engine.end(self._departures.popleft())
             self._sequences = {r: s for r, s in self._sequences.items() if not s.ended}
 
-    def _turn_away(self, error: BaseException) -> None:
+    def _fail_all(self, error: BaseException) -> None:
         for request, sequence in list(self._sequences.items()):
             self.cancel(request)
             if not sequence.ended:

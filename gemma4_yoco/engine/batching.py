@@ -16,7 +16,7 @@ from kv_layout.offload import Transfer
 
 PREFILL_SEQS = 32  # in one step; fixed, so that prefill programs differ by token count alone
 
-type Chunks = dict[Sequence, int]  # how many tokens each is fed
+type Chunks = dict[Sequence, int]  # how many tokens of each a step computes
 
 
 class Kind(Enum):
@@ -33,6 +33,10 @@ class StepShape(NamedTuple):
     tokens: int  # in a DRAFT step, before the drafts
     rows: int
     single: bool  # no sequence has more than one row
+
+    @property
+    def has_prompts(self) -> bool:
+        return self.kind in (Kind.PREFILL, Kind.MIXED)
 
 
 class Output(NamedTuple):
@@ -121,7 +125,7 @@ class Packer:
 
         members = [*decodes, *[None] * len(gap), *prefills]
         counts = [0, *[1] * len(decodes), *gap, *prefills.values()]
-        contexts = [s.reach(n) for s, n in decodes.items()]
+        contexts = [s.length_after(n) for s, n in decodes.items()]
         contexts += [*gap, *(s.num_computed + n for s, n in prefills.items())]
         prompts = (s.tokens[s.num_computed : s.num_computed + n] for s, n in prefills.items())
         arrays: Any = (

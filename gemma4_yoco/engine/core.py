@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain, islice, product
-from operator import itemgetter
 from typing import Any, Protocol
 
 import jax
@@ -19,6 +18,7 @@ from rich.console import Console
 from gemma4_yoco.engine.batching import Kind, Output, Step, StepShape
 from gemma4_yoco.engine.memory import Limits
 from gemma4_yoco.engine.model_runner import ModelRunner
+from gemma4_yoco.engine.programs import Pipeline
 from gemma4_yoco.engine.scheduler import Scheduler
 from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.errors import InputError
@@ -30,20 +30,23 @@ type Rest = Callable[[], Any]
 
 
 class Task(Protocol):
-    """What is wanted of the rows."""
+    """What is wanted of the rows: tokens, log-probabilities or hidden states."""
 
     @property
     def kind(self) -> Hashable:
         """Tasks of one kind use the same programs."""
 
-    def launch(self, runner: ModelRunner, step: Step) -> Rest | None:
-        """Starts a step. The result starts the rest of it, and returns a pytree of arrays.
+    def pipeline(self, runner: ModelRunner, step: Step) -> Pipeline:
+        """Every program that a step of this shape may need, to compile ahead."""
 
-        After a burst, each has a first axis of steps.
-        """
+    def launch(self, runner: ModelRunner, step: Step) -> Rest:
+        """Starts a step. The result starts the rest of it, and returns a pytree of arrays."""
+
+    def by_step(self, step: Step, arrays: Any) -> list[Any]:
+        """Those arrays, once on the host, as values for each of the step's `num_steps`."""
 
     def receive(self, output: Output, values: Any) -> bool:
-        """Takes one sequence's part of one step's arrays, and says whether it wants no more."""
+        """Takes one sequence's part of one step's values, and says whether it wants no more."""
 
 
 class Engine:
@@ -52,9 +55,7 @@ class Engine:
     ) -> None:
         self.runner, self.geometry, self.limits = runner, geometry, limits
         self.scheduler = Scheduler(geometry, limits)
-        self._status: Callable[[str], AbstractContextManager[Any]] = (
-            Console(stderr=True).status if progress else nullcontext
-        )
+        self.console = Console(stderr=True) if progress else None
         self._precompiled: set[tuple[Hashable, StepShape]] = set()
         self._lock, self._busy = threading.RLock(), False
 
@@ -83,7 +84,7 @@ class Engine:
                 rest = self._launch(step, task) if step else None
                 if in_flight:
                     self._receive(*in_flight, task)
-                in_flight = (step, rest and jax.copy_to_host_async(rest())) if step else None
+                in_flight = (step, jax.copy_to_host_async(rest())) if step and rest else None
                 # Its logits are freed now, so that the next step's temporaries get the same address
                 # as this one's. At another, XLA would update every node of the step's CUDA graph.
                 del rest
@@ -92,7 +93,7 @@ class Engine:
                     meanwhile = None
 
     def end(self, sequence: Sequence) -> None:
-        """It may be in a step already. That row is dropped."""
+        """Stops a sequence. If it is in a step already, that row is dropped."""
         sequence.ended = True
         self.scheduler.finish(sequence)
 
@@ -116,10 +117,10 @@ class Engine:
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        """A call has the engine to itself. Another thread waits; its own callback never could.
+        """Gives one call the engine. Other threads wait, and a call from its callback is refused.
 
-        An exception can fall anywhere in the books, so it empties them, the prefix cache too.
-        The programs run where the weights are, whatever mesh the caller has set.
+        Any exception resets the scheduler and the prefix cache. The programs run where the weights
+        are, whatever mesh the caller has set.
         """
         with self._lock, jax.set_mesh(None):
             if self._busy:
@@ -136,38 +137,33 @@ class Engine:
             finally:
                 self._busy = False
 
-    def _launch(self, step: Step, task: Task) -> Rest | None:
+    def _launch(self, step: Step, task: Task) -> Rest:
         if (task.kind, step.shape) not in self._precompiled:
-            self._compile(
-                chain([step.shape], islice(self.scheduler.preview(), _PREVIEW_STEPS)), task
-            )
+            coming = islice(self.scheduler.preview(), _PREVIEW_STEPS)
+            self._compile(chain([step.shape], coming), task)
         self.runner.transfer(step.transfers)
         return task.launch(self.runner, step)
 
-    def _receive(self, step: Step, values: Any, task: Task) -> None:
-        by_step = [values := jax.device_get(values)]
-        if step.num_steps > 1:
-            by_step = [jax.tree.map(itemgetter(i), values) for i in range(step.num_steps)]
+    def _receive(self, step: Step, arrays: Any, task: Task) -> None:
+        by_step = task.by_step(step, jax.device_get(arrays)) if step.outputs else []
         for output in step.outputs:
             output.sequence.in_flight -= 1
         for values, output in product(by_step, step.outputs):
             if (sequence := output.sequence).ended:
                 continue
             if step.shape.kind is Kind.DRAFT:
-                self.scheduler.confirm(sequence, int(values.chosen.accepted[output.number]))
-            num_tokens = sequence.num_tokens
+                self.scheduler.confirm(sequence, int(values.accepted[output.number]))
+            before = sequence.num_tokens
             done = task.receive(output, values)
-            self.scheduler.counters.generated_tokens += sequence.num_tokens - num_tokens
+            self.scheduler.counters.generated_tokens += sequence.num_tokens - before
             if done:
                 self.end(sequence)
 
     def _compile(self, shapes: Iterable[StepShape], task: Task) -> None:
         """Compiles side by side what steps of these shapes will need."""
         new = [s for s in dict.fromkeys(shapes) if (task.kind, s) not in self._precompiled]
-        with self._status("Compiling"), self.runner.programs.rehearsal():
-            for shape in new:
-                if rest := task.launch(
-                    self.runner.understudy(), self.scheduler.packer.blank(shape)
-                ):
-                    rest()
+        steps = map(self.scheduler.packer.blank, new)
+        status: AbstractContextManager[Any] = nullcontext()
+        with self.console.status("Compiling") if self.console else status:
+            self.runner.precompile(task.pipeline(self.runner, step) for step in steps)
         self._precompiled.update((task.kind, shape) for shape in new)

@@ -7,9 +7,10 @@ import numpy as np
 from jaxtyping import Int32, UInt8
 
 from gemma4_yoco.engine.batching import Output, Step
-from gemma4_yoco.engine.core import Engine
+from gemma4_yoco.engine.core import Engine, Rest
 from gemma4_yoco.engine.model_runner import ModelRunner
 from gemma4_yoco.engine.prefix_file import Prefix
+from gemma4_yoco.engine.programs import Pipeline
 from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.errors import PrefixFileError
 from gemma4_yoco.runtime import sharding
@@ -22,7 +23,7 @@ type Raw = UInt8[np.ndarray, "pages bytes"]  # a page's data, then any scales
 
 def export_prefix(engine: Engine, tokens: Int32[np.ndarray, " whole_pages"]) -> Prefix:
     """Runs the tokens, as far as the prefix cache lacks them."""
-    task = _Reading(engine, Prefix(tokens, {}))
+    task = _ReadTask(engine, Prefix(tokens, {}))
     engine.run([Sequence(tokens, len(tokens) - 1, len(tokens))], task)
     return task.prefix
 
@@ -51,19 +52,28 @@ def import_prefix(engine: Engine, prefix: Prefix) -> None:
         prefixes.free(owner)
 
 
-class _Reading:
+class _ReadTask:
+    """Copies a sequence's pages to the host, after the step that completes them."""
+
     kind: Hashable = "read pages"
 
     def __init__(self, engine: Engine, prefix: Prefix) -> None:
         self._engine, self.prefix = engine, prefix
 
-    def launch(self, runner: ModelRunner, step: Step) -> None:
-        runner.hidden_states(step)
+    def pipeline(self, runner: ModelRunner, step: Step) -> Pipeline:
+        return Pipeline(runner.hidden_programs(step.shape), runner.inputs(step))
+
+    def launch(self, runner: ModelRunner, step: Step) -> Rest:
+        runner.run(*self.pipeline(runner, step))
         for output in step.outputs:
             held = self._engine.scheduler.allocator.pages_of(output.sequence, output.stop)
             for group in runner.model.config.cache_groups:
                 name = group.name
                 self.prefix.pages[name] = _read(runner.cache[name], group, held[name])
+        return lambda: None
+
+    def by_step(self, step: Step, arrays: None) -> list[None]:
+        return [None]
 
     def receive(self, output: Output, values: None) -> bool:
         return True

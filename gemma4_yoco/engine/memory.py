@@ -5,19 +5,12 @@ import sys
 from dataclasses import dataclass
 
 import jax
-from jax.sharding import Mesh
 
 from gemma4_yoco.errors import CacheTooSmallError, SettingError
 from gemma4_yoco.models import cost
 from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.runtime.buckets import bucket
-from gemma4_yoco.runtime.device import (
-    GIB,
-    bytes_left,
-    format_bytes,
-    has_launch_overhead,
-    host_bytes,
-)
+from gemma4_yoco.runtime.device import GIB, Device, format_bytes, host_bytes, is_cpu
 from kv_layout import AnyGroup, Geometry, Group
 
 WORKSPACE_BYTES = 3 * GIB  # left free on the device for a step's temporaries
@@ -38,7 +31,7 @@ class Limits:
     host_cache_bytes: int = 0
     draft_tokens: int = 0
     decode_steps: int = 1  # the most decode steps in one program
-    fused_decode: bool = True  # decode is one program. Bursts need it
+    fused_decode: bool = True  # decode is one program. Multi-step decode needs it
 
     @property
     def max_step(self) -> int:
@@ -50,8 +43,16 @@ class Limits:
 
 
 def _max_step(batch_tokens: int, draft_tokens: int) -> int:
-    """How far a sequence's pages reach past its known length, with two steps' drafts in flight."""
+    """How far pages reach past the host's length of a sequence, with two steps' drafts pending."""
     return max(batch_tokens, 2 * draft_tokens + 1)
+
+
+def has_launch_overhead() -> bool:
+    """Whether launch overhead justifies one fused decode program.
+
+    Without it, decode shares the prompts' programs, and fewer are compiled.
+    """
+    return not is_cpu()
 
 
 def default_decode_steps(config: ModelConfig, geometry: Geometry, devices: int) -> int:
@@ -72,17 +73,10 @@ def check_host_tier(geometry: Geometry, size: int, devices: int) -> None:
         )
 
 
-def default_cache_bytes(weights: int, mesh: Mesh | None = None) -> int:
-    """What weights that are still to be loaded will leave. A CPU's memory is not ours to fill."""
-    left = bytes_left(weights, mesh=mesh)
-    if jax.default_backend() == "cpu":
-        return min(left // 2, GIB)
-    return gpu_cache_bytes(left)
-
-
-def gpu_cache_bytes(left: int) -> int:
-    """Of the memory that the weights leave: all but the workspace, and at least half."""
-    return max(left - WORKSPACE_BYTES, left // 2, 0)
+def default_cache_bytes(device: Device, weights: int) -> int:
+    """Of what the weights leave: all but the workspace, and at least half. 1 GiB on a CPU."""
+    left = max(device.free_bytes - weights, 0)
+    return min(left // 2, GIB) if device.is_cpu else max(left - WORKSPACE_BYTES, left // 2)
 
 
 def pages_needed(geometry: Geometry, group: AnyGroup, length: int, seqs: int, step: int) -> int:
@@ -103,6 +97,12 @@ def pool_bytes(geometry: Geometry, pages: dict[str, int]) -> int:
     return sum(pages[group.name] * geometry.page_bytes(group) for group in geometry.groups)
 
 
+def longest_sequence(geometry: Geometry, budget: int, most: int, step: int) -> int:
+    """The longest, up to `most`, that `budget` bytes hold alone while it prefills in such steps."""
+    lengths = range(1, most + 1)
+    return bisect.bisect_right(lengths, budget, key=lambda n: bytes_needed(geometry, n, 1, step))
+
+
 def fit(
     geometry: Geometry,
     budget: int,
@@ -119,20 +119,14 @@ def fit(
     """Divides at most `budget` bytes among the pools. No `max_model_len` means what fits."""
     step = _max_step(max_batch_tokens, draft_tokens)
 
-    def alone(length: int) -> int:
-        return bytes_needed(geometry, length, 1, step)
-
-    longest = bisect.bisect_right(range(1, max_positions + 1), budget, key=alone)
+    longest = longest_sequence(geometry, budget, max_positions, step)
     length = max_model_len or max(longest, min(2, max_positions))
-    if length > max_positions:
-        raise SettingError(
-            f"max_model_len is {length}, but the model has {max_positions} positions"
-        )
     if length > longest:
         raise CacheTooSmallError(
             f"the KV cache is too small: a sequence of {length} tokens needs "
-            f"{format_bytes(alone(length))}, and it has {format_bytes(budget)}; "
-            "raise kv_cache_bytes, or lower max_model_len or max_batch_tokens"
+            f"{format_bytes(bytes_needed(geometry, length, 1, step))}, and it has "
+            f"{format_bytes(budget)}; raise kv_cache_bytes or gpu_memory_utilization, or lower "
+            "max_model_len or max_batch_tokens"
         )
 
     # One longest sequence always fits. Short ones use every group's pages alike, so the rest is
@@ -159,7 +153,7 @@ def fit(
     decode_steps = max(
         min(decode_steps, tokens // _max_step(1, draft_tokens)), 1
     )  # it needs no more pages
-    whole = decode_steps > 1 or has_launch_overhead()
+    fused = decode_steps > 1 or has_launch_overhead()
     return Limits(
         length,
         seqs,
@@ -169,5 +163,5 @@ def fit(
         host_cache_bytes,
         draft_tokens,
         decode_steps,
-        whole,
+        fused,
     )

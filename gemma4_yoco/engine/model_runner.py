@@ -1,26 +1,21 @@
-"""The device's side of a step. Nothing here waits for a result.
+"""The device's side of a step: its arrays, and which programs run. Nothing waits for a result.
 
 For prompts, the self-decoder is compiled by token count and the cross-decoder by row count, apart.
 So their sizes add up rather than multiply. A launch costs the host up to 1 ms, so the self-decoder
 also gathers each output's last row, and the cross-decoder of those rows also runs the head.
 """
 
-import copy
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Int32
 
 from gemma4_yoco.engine import step_fns
-from gemma4_yoco.engine.batching import Step, padded
+from gemma4_yoco.engine.batching import Kind, Step, StepShape, padded
 from gemma4_yoco.engine.memory import Limits
-from gemma4_yoco.engine.programs import Programs
-from gemma4_yoco.engine.step_fns import LastRows, Logits, MultiStep, Sampled
-from gemma4_yoco.models import forward
-from gemma4_yoco.models.decoder import Hidden
+from gemma4_yoco.engine.programs import Executables, Pipeline, Program, Values
 from gemma4_yoco.models.model import Model
 from gemma4_yoco.runtime import sharding
 from gemma4_yoco.runtime.buckets import bucket
@@ -28,24 +23,17 @@ from gemma4_yoco.runtime.executable_cache import ExecutableCache
 from gemma4_yoco.runtime.packed_inputs import PackedInputs
 from gemma4_yoco.sampling.logits_processors import LogitsProcessors
 from gemma4_yoco.sampling.params import SamplingParams
-from gemma4_yoco.sampling.sampler import Sampling
 from gemma4_yoco.speculative.verify import TokenState
-from kv_layout import Batch, Cache, Geometry, Rows
+from kv_layout import Cache, Geometry, Rows
 from kv_layout.offload import Transfer, make_transfers
 from pallas_kernels import Backend
 
 
-class Greedy(NamedTuple):
-    """Each output's likeliest next token, which the history has recorded in its slot."""
-
-    logits: Logits
-    sampled: Sampled
-    slots: Int[np.ndarray, " wanted"]
-
-
 class ModelRunner:
+    # Programs update these in place.
     cache: Cache
-    _token_state: TokenState
+    token_state: TokenState
+    processors: LogitsProcessors
 
     def __init__(
         self,
@@ -56,196 +44,98 @@ class ModelRunner:
         backend: Backend,
         fast_prefill: bool,
     ) -> None:
-        self.model, self.backend, self.fast_prefill = model, backend, fast_prefill
+        self.model, self.limits, self.fast_prefill = model, limits, fast_prefill
+        self._geometry, self._place = geometry, model.mesh or model.weights[0].sharding
+        self.assistant = self._placed(assistant)
+        self._constants = {
+            "model": model,
+            "assistant": self.assistant,
+            "vocabulary": model.decoder.vocabulary,
+            "backend": backend,
+            "num_drafts": limits.draft_tokens,
+            "max_steps": limits.decode_steps,
+        }
+        self._allocate()
         configs = repr((model.config, assistant and assistant.config))
-        self._place = model.mesh or model.weights[0].sharding
-        self.programs = Programs(
-            self._place, ExecutableCache.beside_jax_cache(self._place, configs)
-        )
-        self.rehearsing = False
-        self._assistant, self._geometry, self._limits = self._placed(assistant), geometry, limits
-        self._vocabulary = model.decoder.vocabulary
-        self._allocate()
+        disk = ExecutableCache.beside_jax_cache(self._place, configs)
+        self.executables = Executables(self._place, self._constants, disk)
 
-    @property
-    def lost(self) -> bool:
-        """An interrupt can fall between donating the cache and keeping the new one."""
-        return any(leaf.is_deleted() for leaf in jax.tree.leaves((self.cache, self._token_state)))
+    def hidden_programs(self, shape: StepShape) -> list[Program]:
+        """From a step's `inputs` to the "states" of its rows, if it has any."""
+        gather = [step_fns.gather] if shape.rows else []
+        if not self.fast_prefill:
+            return [step_fns.self_decoder, step_fns.cross_decoder, *gather]
+        return [step_fns.self_decoder, *gather, *([step_fns.cross_decoder] if shape.rows else [])]
 
-    def recover(self) -> None:
-        del self.cache  # there is no room for two
-        self._allocate()
+    def token_programs(self, shape: StepShape) -> list[Program]:
+        """From a step's inputs to each output's "logits" and next token."""
+        if self.is_fused(shape):
+            return [step_fns.spec_decode_step if shape.kind is Kind.DRAFT else step_fns.decode_step]
+        if shape.rows and shape.single and (self.fast_prefill or shape.kind is Kind.DECODE):
+            return [step_fns.self_decoder, step_fns.cross_decoder_and_head]
+        return [*self.hidden_programs(shape), *([step_fns.head] if shape.rows else [])]
 
-    def understudy(self) -> "ModelRunner":
-        """A copy to rehearse on, which asks for every program that any setting would."""
-        runner = copy.copy(self)
-        runner.rehearsing = True
-        return runner
+    def is_fused(self, shape: StepShape) -> bool:
+        """Whether the whole step is one program, which samples too."""
+        return shape.kind is Kind.DRAFT or (shape.kind is Kind.DECODE and self.limits.fused_decode)
+
+    def inputs(self, step: Step, capture: tuple[int, ...] = ()) -> Values:
+        """What a step starts from, unless it is fused. `capture` names the layers to keep."""
+        most = bucket(self.limits.max_num_seqs)  # fixed, so that it adds no shapes
+        sequences = padded(step.rows.sequences if step.rows else (), most)
+        last_rows = Rows(sequences, padded([1] * len(step.outputs), most), most, 1)
+        packed = PackedInputs.of((step.batch, step.slots, last_rows, self.slots_of(step, most)))
+        rows = {"rows": step.rows, "num_rows": step.shape.rows}
+        return rows | {"step_inputs": packed, "capture": capture}
+
+    def slots_of(self, step: Step, size: int) -> Int32[np.ndarray, " size"]:
+        """The slot in which each output's next token is recorded."""
+        spare = self.limits.max_num_seqs
+        return padded([o.slot if o.chooses else spare for o in step.outputs], size, spare)
+
+    def run(self, programs: Sequence[Program], values: Values) -> Values:
+        """Launches programs in turn. Returns `values` with their results added."""
+        for program in programs:
+            values = values | self.executables.run(program, self._resident() | values)
+            for name in program.donates:
+                setattr(self, name, values.pop(name))
+        return values
+
+    def precompile(self, pipelines: Iterable[Pipeline]) -> None:
+        resident = self._resident()
+        self.executables.precompile(Pipeline(p, resident | values) for p, values in pipelines)
 
     def transfer(self, transfers: list[Transfer]) -> None:
         if transfers:
             self.cache = make_transfers(self.cache, transfers)
 
-    def remember(self, slot: int, tokens: Int[np.ndarray, " n"]) -> None:
-        """Puts a prompt in the history, for penalties and n-grams."""
-        row = padded(tokens, self._token_state.tokens.shape[1])
-        self._token_state = self.programs(
-            step_fns.remember, self._token_state, np.int32(slot), row, donate=("token_state",)
-        )
+    @property
+    def lost(self) -> bool:
+        """An interrupt can fall between donating an array and keeping the new one."""
+        arrays = jax.tree.leaves((self.cache, self.token_state, self.processors))
+        return any(array.is_deleted() for array in arrays)
 
-    def hidden_states(self, step: Step, capture: tuple[int, ...] = ()) -> forward.States | None:
-        """A step with prompts: its rows' final hidden states, and those of layers in `capture`."""
-        states, batch, _ = self._self_decoder(step, capture)
-        rows = self._cross_decoder(step, states, batch, capture)
-        return rows[0] if rows else None
+    def recover(self) -> None:
+        del self.cache  # there is no room for two
+        self._allocate()
 
-    def likeliest(self, step: Step) -> tuple[Greedy, Hidden] | None:
-        """A step with prompts: the token after each output's last row, and every row's state."""
-        states, batch, last_rows = self._self_decoder(step)
-        if step.rows and step.shape.single and self.fast_prefill:
-            return self._finish(step, last_rows)
-        if (rows := self._cross_decoder(step, states, batch)) is None:
-            return None
-        hidden, batch = forward.last(rows[0]), rows[1]
-        logits, sampled, self._token_state = self.programs(
-            step_fns.likeliest,
-            *(self._vocabulary, self._token_state, hidden, batch, last_rows),
-            donate=("token_state",),
-        )
-        return Greedy(logits, sampled, self._slots(step, batch.num_seqs)), hidden
-
-    def decode(self, step: Step, params: Sequence[SamplingParams]) -> tuple[Greedy, Sampled | None]:
-        """A step with no prompts, or a burst of them, which also gives its choices by step."""
-        if not self._limits.fused_decode:
-            _, _, last_rows = self._self_decoder(step)
-            return self._finish(step, last_rows)[0], None
-        multi_step, longest = None, self._limits.decode_steps
-        if longest > 1:
-            steps: Any = np.int32(step.num_steps)
-            multi_step = MultiStep(steps, Sampling.of(params if steps > 1 else (), len(step.slots)))
-        logits, sampled, by_step, self._token_state, self.cache = self.programs(
-            step_fns.decode_step,
-            *(
-                self.model,
-                self.cache,
-                self._token_state,
-                PackedInputs.of((step.batch, step.slots, multi_step)),
-            ),
-            donate=("cache", "token_state"),
-            longest=longest,
-            backend=self.backend,
-        )
-        return Greedy(logits, sampled, step.slots), by_step
-
-    def choose(
-        self, greedy: Greedy, params: Sequence[SamplingParams], processors: LogitsProcessors | None
-    ) -> Sampled:
-        """The likeliest tokens, unless these settings call for others."""
-        run, (logits, sampled, slots) = self.programs, greedy
-        if self.rehearsing or processors or any(p.temperature for p in params):
-            steered = processors and run(
-                step_fns.steered, self._token_state, logits, processors, slots
-            )
-            sampled, self._token_state = run(
-                step_fns.sample_tokens,
-                *(self._token_state, logits, logits if steered is None else steered),
-                PackedInputs.of((Sampling.of(params, len(slots)), slots)),
-                donate=("token_state",),
-            )
-        return self._with_alternatives(sampled, logits, params)
-
-    def speculate(self, step: Step, params: Sequence[SamplingParams]) -> Sampled:
-        """A step with drafts, or a burst of them, whose choices are by step."""
-        steps: Any = np.int32(step.num_steps)
-        multi_step = MultiStep(steps, Sampling.of(params, len(step.slots)))
-        logits, sampled, by_step, self._token_state, self.cache = self.programs(
-            step_fns.spec_decode_step,
-            *(self.model, self._assistant, self.cache, self._token_state),
-            PackedInputs.of((step.batch, step.slots, multi_step)),
-            donate=("cache", "token_state"),
-            k=self._limits.draft_tokens,
-            longest=self._limits.decode_steps,
-            backend=self.backend,
-        )
-        return by_step if step.num_steps > 1 else self._with_alternatives(sampled, logits, params)
-
-    def describe(self, hidden: Hidden, targets: Int[np.ndarray, " rows"]) -> Sampled:
-        return self.programs(step_fns.prompt_logprobs, self._vocabulary, hidden, targets)
-
-    def score(self, hidden: Hidden, targets: Int[np.ndarray, " rows"]) -> Float[Array, " rows"]:
-        return self.programs(forward.score, self._vocabulary, hidden, targets)
-
-    def predict(
-        self, hidden: Hidden, candidates: Int[np.ndarray, " candidates"] | None
-    ) -> Float[Array, "rows candidates"]:
-        return self.programs(forward.predict, self._vocabulary, hidden, candidates)
-
-    def _self_decoder(
-        self, step: Step, capture: tuple[int, ...] = ()
-    ) -> tuple[forward.States, Batch, LastRows]:
-        most = bucket(self._limits.max_num_seqs)  # fixed, so that it adds no shapes
-        sequences = padded(step.rows.sequences if step.rows else (), most)
-        rows = Rows(sequences, padded([1] * len(step.outputs), most), most, 1)
-        states, batch, last_rows, self.cache = self.programs(
-            step_fns.self_decoder,
-            *(self.model, self.cache, self._token_state),
-            PackedInputs.of((step.batch, step.slots, rows, self._slots(step, most))),
-            donate=("cache",),
-            backend=self.backend,
-            capture=capture,
-        )
-        return states, batch, last_rows
-
-    def _cross_decoder(
-        self, step: Step, states: forward.States, batch: Batch, capture: tuple[int, ...] = ()
-    ) -> tuple[forward.States, Batch] | None:
-        """The step's rows, if it has any, and the batch that has them as its queries."""
-        run = self.programs
-        static: dict[str, Any] = {"backend": self.backend, "capture": capture}
-        if not self.fast_prefill:
-            states = run(forward.cross_decoder, self.model, states, self.cache, batch, **static)
-        if step.rows is None:
-            return None
-        states, batch = run(forward.gather, states, batch, step.rows)
-        if self.fast_prefill:
-            states = run(forward.cross_decoder, self.model, states, self.cache, batch, **static)
-        return states, batch
-
-    def _finish(self, step: Step, last_rows: LastRows) -> tuple[Greedy, Hidden]:
-        """The rest of a step that has one row for each output."""
-        hidden, logits, sampled, self._token_state = self.programs(
-            step_fns.finished,
-            *(self.model, self.cache, self._token_state, last_rows),
-            donate=("token_state",),
-            rows=step.shape.rows,
-            backend=self.backend,
-        )
-        return Greedy(logits, sampled, self._slots(step, step.shape.rows)), hidden
-
-    def _slots(self, step: Step, size: int) -> Int[np.ndarray, " size"]:
-        """Where each output's next token is recorded."""
-        spare = self._limits.max_num_seqs
-        return padded([o.slot if o.chooses else spare for o in step.outputs], size, spare)
-
-    def _with_alternatives(
-        self, sampled: Sampled, logits: Array, params: Sequence[SamplingParams]
-    ) -> Sampled:
-        if self.rehearsing or any(p.logprobs for p in params):
-            return sampled._replace(top=self.programs(step_fns.alternatives, logits))
-        return sampled
+    def _resident(self) -> Values:
+        state = {"cache": self.cache, "token_state": self.token_state}
+        return self._constants | state | {"processors": self.processors}
 
     def _allocate(self) -> None:
-        slots, model = self._limits.max_num_seqs + 1, self.model
-        self.cache = sharding.create(
-            model.mesh, lambda: Cache.zeros(self._geometry, self._limits.pages)
-        )
-        hidden = (slots, model.config.hidden_size)
-        self._token_state = TokenState(
-            jnp.zeros((slots, self._limits.max_model_len), jnp.int32),
+        slots, model = self.limits.max_num_seqs + 1, self.model
+        cache = sharding.create(model.mesh, lambda: Cache.zeros(self._geometry, self.limits.pages))
+        token_state = TokenState(
+            jnp.zeros((slots, self.limits.max_model_len), jnp.int32),
             jnp.zeros(slots, jnp.int32),
-            jnp.zeros(hidden, model.dtype) if self._assistant else None,
+            jnp.zeros((slots, model.config.hidden_size), model.dtype) if self.assistant else None,
         )
-        self.cache, self._token_state = self._placed((self.cache, self._token_state))
+        neutral = LogitsProcessors.of(SamplingParams(), 0, ())
+        processors = jax.tree.map(lambda row: jnp.asarray(np.stack([row] * slots)), neutral)
+        self.cache, self.token_state, self.processors = self._placed(
+            (cache, token_state, processors)
+        )
 
     def _placed[T](self, arrays: T) -> T:
         """Committed to the weights' device, as a launch needs. Those there are not copied."""

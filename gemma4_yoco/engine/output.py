@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gemma4_yoco.engine.requests import Token
+from gemma4_yoco.engine.requests import Request, Token
+from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.sampling.params import SamplingParams
 from gemma4_yoco.text import Delta, TextStream, Tokenizer
 
@@ -20,10 +21,18 @@ class Completion:
     accepted_length: float | None = None  # tokens gained in an average step with drafts
     logprobs: list[float] | None = None  # the model's own, before temperature and filters
     top_logprobs: list[dict[int, float]] | None = None  # by token id, likeliest first
+    # For each of the prompt's tokens but the first: its own, and its likeliest alternatives'.
+    prompt_logprobs: list[dict[int, float] | None] | None = None
+    other_choices: list["Completion"] = field(default_factory=list, repr=False)  # with `n` above 1
+
+    @property
+    def outputs(self) -> list["Completion"]:
+        """All the prompt's choices, this one first, as vLLM names them."""
+        return [self, *self.other_choices]
 
 
 class Collector:
-    """A request's `on_token`."""
+    """Builds a completion. It is a request's `on_token`, and says when the answer has ended."""
 
     def __init__(
         self,
@@ -37,8 +46,8 @@ class Collector:
             self.completion.logprobs, self.completion.top_logprobs = [], []
         self._on_text, self._stream = on_text, None
         if tokenizer:
-            stop = tuple(params.stop)
-            self._stream = TextStream(tokenizer, prompt, stop, params.skip_special_tokens)
+            stop, skip = tuple(params.stop), params.skip_special_tokens
+            self._stream = TextStream(tokenizer, prompt, stop, skip, min_tokens=params.min_tokens)
 
     def __call__(self, token: Token) -> bool:
         completion, stream, reason = self.completion, self._stream, token.finish_reason
@@ -55,6 +64,16 @@ class Collector:
                 reason = "stop" if stream.stopped else reason
         completion.finish_reason = reason or "length"
         return reason is not None
+
+    def finished(self, request: Request, sequence: Sequence) -> Completion:
+        completion = self.completion
+        completion.cached_tokens = request.cached_tokens
+        if sequence.draft_steps:
+            completion.accepted_length = 1 + sequence.accepted / sequence.draft_steps
+        if request.params.prompt_logprobs is not None:
+            given = ({token.id: token.logprob} | token.top for token in request.prompt_tokens)
+            completion.prompt_logprobs = [None, *given]
+        return completion
 
     def _emit(self, delta: Delta) -> None:
         if self._on_text and any(delta):

@@ -1,34 +1,126 @@
-"""Compiled programs by function and shape, compiled side by side when several are missing."""
+"""Programs, and one engine's compiled versions of them.
 
-from collections.abc import Callable, Hashable, Iterator
+A step is a list of programs that work on one dictionary of values. Each takes its arguments from
+there by name, and returns the entries that it adds or replaces. So the same list serves to run a
+step on arrays, and to compile it ahead on their shapes.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache, partial
 from inspect import Parameter, signature
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh, Sharding
 from jax.stages import Compiled, Lowered
 
-from gemma4_yoco.models.layers.vocabulary import Vocabulary
-from gemma4_yoco.models.model import Model
 from gemma4_yoco.runtime import sharding
 from gemma4_yoco.runtime.compilation import compiler_options
 from gemma4_yoco.runtime.dispatch import launcher
 from gemma4_yoco.runtime.executable_cache import ExecutableCache, put, take
 
+type Values = dict[str, Any]
+type Key = tuple[Any, ...]  # a program, its arguments' structure and shapes, and its static ones
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    function: Callable[..., Values]
+    arguments: tuple[str, ...]
+    static: tuple[str, ...]  # its keyword-only parameters
+    donates: tuple[str, ...]  # the arguments that it updates in place, and returns
+
+
+def program(*, donates: tuple[str, ...] = ()) -> Callable[[Callable[..., Values]], Program]:
+    def declare(function: Callable[..., Values]) -> Program:
+        parameters = signature(function).parameters
+        static = tuple(name for name, p in parameters.items() if p.kind is Parameter.KEYWORD_ONLY)
+        return Program(function, tuple(p for p in parameters if p not in static), static, donates)
+
+    return declare
+
+
+class Pipeline(NamedTuple):
+    """Programs in the order in which they run, and the values that they start from."""
+
+    programs: Sequence[Program]
+    values: Values
+
+
+class Executable(NamedTuple):
+    compiled: Compiled
+    launch: Callable[..., Values]
+
+
+class Executables:
+    """Compiled programs, by the shapes of their arguments."""
+
+    def __init__(
+        self, place: Mesh | Sharding, fixed: Iterable[str], disk: ExecutableCache | None = None
+    ) -> None:
+        """`place` is where the weights are. The values named in `fixed` never change shape."""
+        self._place, self._fixed, self._disk = place, frozenset(fixed), disk
+        self._mesh = place if isinstance(place, Mesh) else None
+        self.ready: dict[Key, Executable] = {}
+
+    def run(self, program: Program, values: Values) -> Values:
+        """Launches a program, after compiling it if it is missing."""
+        if (key := self._key(program, values)) not in self.ready:
+            self.precompile([Pipeline([program], values)])
+        return self.ready[key].launch(*(values[name] for name in program.arguments))
+
+    def precompile(self, pipelines: Iterable[Pipeline]) -> None:
+        """Compiles the programs that are missing, side by side. It ends at the first error."""
+        compiler, pending = ThreadPoolExecutor(), dict[Key, tuple[Future[Compiled], Values]]()
+        try:
+            for programs, values in pipelines:
+                for program in programs:
+                    if (key := self._key(program, values)) in self.ready:
+                        values = values | self.ready[key].compiled.out_info
+                        continue
+                    if key not in pending:
+                        finish, results = self._lower(program, values)
+                        pending[key] = compiler.submit(finish), results
+                    values = values | pending[key][1]
+            for key, (future, _) in pending.items():
+                compiled = future.result()
+                self.ready[key] = Executable(compiled, launcher(compiled, self._place))
+        finally:
+            compiler.shutdown(cancel_futures=True)
+
+    def _key(self, program: Program, values: Values) -> Key:
+        varying = [values[name] for name in program.arguments if name not in self._fixed]
+        leaves, structure = jax.tree.flatten(varying)
+        static = (values[name] for name in program.static)
+        return program, structure, tuple(leaf.shape for leaf in leaves), *static
+
+    def _lower(self, program: Program, values: Values) -> tuple[Callable[[], Compiled], Values]:
+        """The rest of a compilation, for another thread to do, and the shapes of its results."""
+        abstract = sharding.abstract(self._place, tuple(values[name] for name in program.arguments))
+        static, path = {name: values[name] for name in program.static}, None
+
+        def lowered() -> tuple[Callable[[], Compiled], Values]:
+            traced = _jitted(program, self._mesh).trace(*abstract, **static)
+            return partial(_compile, traced.lower(), path), traced.out_info
+
+        if self._disk is None:
+            return lowered()
+        types = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(abstract)]
+        name, structure = program.function.__name__, self._key(program, values)[1]
+        path = self._disk.path_of(repr((name, structure, types, static)))
+        return take(path, abstract, otherwise=lambda: lowered()[0]()) or lowered()
+
 
 @cache
-def _jitted(function: Callable[..., Any], donate: tuple[str, ...], mesh: Mesh | None) -> Any:
-    """Shared by all engines. Keyword-only parameters are static."""
-    parameters = signature(function).parameters.values()
-    static = [p.name for p in parameters if p.kind is Parameter.KEYWORD_ONLY]
+def _jitted(program: Program, mesh: Mesh | None) -> Any:
+    """Shared by all engines, so that they share traces."""
     return jax.jit(
-        sharding.per_device(mesh, function),
-        static_argnames=static,
-        donate_argnames=donate,
+        sharding.per_device(mesh, program.function),
+        static_argnames=program.static,
+        donate_argnames=program.donates,
         compiler_options=compiler_options(),
     )
 
@@ -38,72 +130,3 @@ def _compile(lowered: Lowered, path: Path | None) -> Compiled:
     if path:
         put(path, compiled)
     return compiled
-
-
-class Programs:
-    """One engine's programs. Its weights never change shape, so they are no part of a key."""
-
-    def __init__(self, place: Mesh | Sharding, disk: ExecutableCache | None = None) -> None:
-        """`place` is where the weights are: a mesh, or one device."""
-        self._place, self._disk = place, disk
-        self._mesh = place if isinstance(place, Mesh) else None
-        self._launcher = cache(partial(launcher, place=place))
-        self._compiled: dict[Hashable, tuple[Future[Any], Any]] = {}
-        self._compiler: ThreadPoolExecutor | None = None
-
-    def __len__(self) -> int:
-        return len(self._compiled)
-
-    def __call__(
-        self, function: Callable[..., Any], *args: Any, donate: tuple[str, ...] = (), **static: Any
-    ) -> Any:
-        leaves, structure = jax.tree.flatten(
-            [a for a in args if not isinstance(a, Model | Vocabulary)]
-        )
-        key = (function, structure, tuple(leaf.shape for leaf in leaves), *static.items())
-        if self._compiler is None:
-            return self._launcher(self._compiled[key][0].result())(*args)
-        if key not in self._compiled:
-            program, results = self._prepare(function, args, donate, static, structure)
-            self._compiled[key] = self._compiler.submit(program), results
-        return self._compiled[key][1]
-
-    def _prepare(
-        self,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        donate: tuple[str, ...],
-        static: dict[str, Any],
-        structure: Any,
-    ) -> tuple[Callable[[], Compiled], Any]:
-        """What is left of making a program for another thread to do, and its results' shapes."""
-        abstract, path = sharding.abstract(self._place, args), None
-
-        def lowered() -> tuple[Callable[[], Compiled], Any]:
-            traced = _jitted(function, donate, self._mesh).trace(*abstract, **static)
-            return partial(_compile, traced.lower(), path), traced.out_info
-
-        if self._disk is None:
-            return lowered()
-        types = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(abstract)]
-        name = function.__module__, function.__name__
-        path = self._disk.path_of(repr((name, structure, types, static)))
-        return take(path, abstract, otherwise=lambda: lowered()[0]()) or lowered()
-
-    @contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        """Inside, a call starts its compilation and returns shapes. Only such calls can run.
-
-        It ends when all have compiled, or with the first error.
-        """
-        compiler = self._compiler = ThreadPoolExecutor()
-        try:
-            yield
-            for future, _ in self._compiled.values():
-                future.result()
-        finally:
-            self._compiler = None
-            compiler.shutdown(cancel_futures=True)
-            for key, (future, _) in list(self._compiled.items()):
-                if future.cancelled() or future.exception():
-                    del self._compiled[key]  # so that the next rehearsal tries again

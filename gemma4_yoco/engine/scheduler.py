@@ -1,15 +1,16 @@
 """Which tokens of which sequences run in each step. NumPy only.
 
 Each step takes a token of every decoding sequence, and fills what is left of its budget with
-prompts, in order and in chunks. A sequence is admitted once the pools can hold its prompt. If pages
-run out later, the youngest sequence gives up its own and starts again from the head of the queue.
-With no prompt to feed, a step may be a burst of several tokens for each sequence.
+prompts, in chunks. A sequence is admitted once the pools can hold its prompt. If pages run out
+later, the youngest sequence gives up its own and starts again from the head of the queue. With no
+prompt to compute, one launch may run several decode steps.
 """
 
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from gemma4_yoco.engine.batching import PREFILL_SEQS, Chunks, Kind, Packer, Step, StepShape
 from gemma4_yoco.engine.memory import Limits
@@ -19,6 +20,8 @@ from kv_layout import Allocator, Geometry, OutOfPagesError
 from kv_layout.prefix import PrefixAllocator
 
 _MOST_PADDING = 512  # beyond this, a second step costs less than the padding
+_LOOKAHEAD = 1024  # waiting sequences that are considered for admission
+_WORTH_SHARING = 64  # tokens of a common prefix for which a prompt waits a step
 
 
 @dataclass
@@ -26,7 +29,7 @@ class Counters:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
-    skipped_rows: int = 0  # tokens that were fed, and whose output nobody wanted
+    skipped_rows: int = 0  # tokens that were computed, and whose output nobody wanted
     preemptions: int = 0
     drafted: int = 0
     accepted: int = 0
@@ -59,13 +62,13 @@ class Scheduler:
         The outputs of all steps but the last must have been received.
         """
         for sequence in self.running[:]:
-            self._settle(sequence)
+            self._after_launch(sequence)
         admitted = self._admit()
         while True:
             kind, decodes, prefills, num_steps = self._plan()
             try:
                 for sequence, count in (decodes | prefills).items():
-                    self.allocator.extend(sequence, sequence.reach(count))
+                    self.allocator.extend(sequence, sequence.length_after(count))
                 break
             except OutOfPagesError:
                 self._preempt(self.running[-1])
@@ -73,10 +76,8 @@ class Scheduler:
             return None
 
         step = self.packer.pack(kind, decodes, prefills)
-        step.num_steps, step.admitted = (
-            num_steps,
-            [sequence for sequence in admitted if sequence.slot >= 0],
-        )
+        step.num_steps = num_steps
+        step.admitted = [sequence for sequence in admitted if sequence.slot >= 0]
         if self.prefixes:
             step.transfers = self.prefixes.drain()
         for sequence, count in decodes.items():
@@ -96,10 +97,11 @@ class Scheduler:
         """Takes in how many of a step's drafts were right."""
         sequence.num_computed += accepted
         sequence.drafts -= self._limits.draft_tokens
-        sequence.draft_steps += 1
-        sequence.accepted += accepted
-        self.counters.drafted += self._limits.draft_tokens
-        self.counters.accepted += accepted
+        if not sequence.has_grammar:  # whose drafts are never verified
+            sequence.draft_steps += 1
+            sequence.accepted += accepted
+            self.counters.drafted += self._limits.draft_tokens
+            self.counters.accepted += accepted
 
     def finish(self, sequence: Sequence) -> None:
         """Takes a sequence out, wherever it is. Its steps in flight still run."""
@@ -108,7 +110,7 @@ class Scheduler:
             self.running.remove(sequence)
             self._slots.append(sequence.slot)
             sequence.slot = -1
-        elif not sequence.spent and sequence in self.waiting:
+        elif not sequence.retired and sequence in self.waiting:
             self.waiting.remove(sequence)
         self._refused = None
         self.allocator.free(sequence)
@@ -120,21 +122,17 @@ class Scheduler:
         for sequence in self.running:
             if sequence.num_computed < sequence.length:
                 twin._start(copy := sequence.remainder(), 0)
-                copy.prefill_to, copy.has_processors = (
-                    sequence.num_uncomputed,
-                    sequence.has_processors,
-                )
-                copy.single_step = sequence.single_step
+                copy.prefill_to = sequence.num_uncomputed
         twin.waiting.extend(sequence.remainder() for sequence in self.waiting)
         for step in iter(twin.next_step, None):
             yield step.shape
             for output in step.outputs * step.num_steps if step.shape.kind is Kind.DRAFT else ():
                 twin.confirm(output.sequence, 0)
 
-    def _settle(self, sequence: Sequence) -> None:
-        """The bookkeeping after a step, which waits until that step has been launched."""
+    def _after_launch(self, sequence: Sequence) -> None:
+        """Publishes and frees the pages that the last step has finished with."""
         if sequence.num_computed >= sequence.length:
-            sequence.spent = True
+            sequence.retired = True
             self.finish(sequence)
         elif sequence.num_computed:
             self._publish(sequence)
@@ -142,39 +140,65 @@ class Scheduler:
 
     def _publish(self, sequence: Sequence) -> None:
         if self.prefixes:
-            num_computed = min(
-                sequence.num_computed, sequence.length
-            )  # drafts can end it a step sooner than planned
+            # Drafts can end it a step sooner than planned.
+            num_computed = min(sequence.num_computed, sequence.length)
             self.prefixes.publish(sequence, sequence.tokens, num_computed)
 
     def _admit(self) -> list[Sequence]:
         admitted: list[Sequence] = []
-        if not (self.waiting and self._slots) or self.waiting[0] is self._refused:
+        if not (self.waiting and self._slots):
             return admitted
-        feeding = [sequence.num_uncomputed for sequence in self.running if sequence.num_uncomputed]
-        budget = self._limits.max_batch_tokens - (len(self.running) - len(feeding))
-        claims = [self._claim(sequence, sequence.num_uncomputed) for sequence in self.running]
-        spare = {
-            name: self.allocator.free_pages(name) - sum(claim[name] for claim in claims)
-            for name in self._limits.pages
-        }
-        while self.waiting and self._slots and sum(feeding) < budget:
-            sequence, hit = self.waiting[0], 0
-            if sequence.in_flight or len(feeding) == PREFILL_SEQS:
-                break
+        prefilling, spare = [s for s in self.running if s.num_uncomputed], None
+        for sequence in self._next_in_line(prefilling):
+            hit = 0
             if self.prefixes:
-                hit = self.prefixes.match(sequence, sequence.tokens[: sequence.next_row])
+                needed = sequence.tokens[: sequence.next_row]
+                hit = self.prefixes.match(sequence, needed, sequence.cache_salt)
+                if self.prefixes.is_being_computed(sequence, _WORTH_SHARING, by=prefilling):
+                    continue
+            spare = spare or self._spare_pages()
             for name, pages in self._claim(sequence, sequence.num_tokens - hit).items():
                 shared = self.prefixes.shared_pages(sequence, name) if self.prefixes else 0
                 spare[name] -= pages - shared
             if min(spare.values()) < 0 and self.running:
-                # Prompts that are still being fed will free their chunks, and publish their pages.
-                self._refused = None if feeding else sequence
+                # Prompts in prefill will free their chunks, and publish their pages.
+                self._refused = None if prefilling else sequence
                 break
-            self._start(self.waiting.popleft(), hit)
+            self.waiting.remove(sequence)
+            self._start(sequence, hit)
             admitted.append(sequence)
-            feeding.append(sequence.num_uncomputed)
+            prefilling.append(sequence)
         return admitted
+
+    def _next_in_line(self, prefilling: list[Sequence]) -> Iterator[Sequence]:
+        """Waiting sequences whose turn it is, while the caller adds to `prefilling`.
+
+        They go in order, but for two cases. One client leaves an eighth of the slots to others. And
+        when long prompts fill the step, short ones may take half of it.
+        """
+        budget = self._limits.max_batch_tokens - (len(self.running) - len(prefilling))
+        held, most = Counter(s.client for s in self.running), self._limits.max_num_seqs
+        most = max(most - max(most // 8, 1), 1)
+        longest = _longest_admissible(prefilling, budget)
+        for sequence in list(islice(self.waiting, _LOOKAHEAD)):
+            if sequence.in_flight or sequence is self._refused:
+                return
+            if sequence.num_tokens <= longest and (
+                sequence.client is None or held[sequence.client] < most
+            ):
+                yield sequence
+                if not self._slots or len(prefilling) == PREFILL_SEQS:
+                    return
+                held[sequence.client] += sequence.slot >= 0
+                longest = _longest_admissible(prefilling, budget)
+
+    def _spare_pages(self) -> dict[str, int]:
+        """The free pages that running sequences have no claim on."""
+        claims = [self._claim(sequence, sequence.num_uncomputed) for sequence in self.running]
+        return {
+            name: self.allocator.free_pages(name) - sum(claim[name] for claim in claims)
+            for name in self._limits.pages
+        }
 
     def _claim(self, sequence: Sequence, num_uncomputed: int) -> dict[str, int]:
         """The pages that a sequence has yet to take for its prompt, and for a page of its own."""
@@ -189,14 +213,11 @@ class Scheduler:
     def _start(self, sequence: Sequence, hit: int) -> None:
         if self.prefixes:
             self.prefixes.resume(sequence)
-        sequence.slot, sequence.num_computed, sequence.prefill_to = (
-            self._slots.pop(),
-            hit,
-            sequence.num_tokens,
-        )
+        sequence.slot = self._slots.pop()
+        sequence.num_computed, sequence.prefill_to = hit, sequence.num_tokens
         self.running.append(sequence)
-        if sequence.cached is None:
-            sequence.cached = hit
+        if sequence.num_cached is None:
+            sequence.num_cached = hit
             self.counters.prompt_tokens += sequence.num_tokens
             self.counters.cached_tokens += hit
 
@@ -207,33 +228,45 @@ class Scheduler:
         self.counters.preemptions += 1
 
     def _plan(self) -> tuple[Kind, Chunks, Chunks, int]:
-        """The kind of step, its decodes and prefills, and the length of its burst."""
+        """The kind of step, its decodes and prefills, and how many times the device repeats it."""
         decoding = [sequence for sequence in self.running if not sequence.num_uncomputed]
-        num_uncomputed = sum(sequence.num_uncomputed for sequence in self.running)
-        total = min(len(decoding) + num_uncomputed, self._limits.max_batch_tokens)
-        if self.packer.padded_size(total) - total > _MOST_PADDING:
-            total = max(bucket(total) // 2, len(decoding) + 1)
-        budget, rows, prefills = total - len(decoding), self.max_rows, {}
-        for sequence in self.running:
-            unwanted = max(sequence.next_row - sequence.num_computed, 0)
-            if (count := min(sequence.num_uncomputed, budget, unwanted + rows)) > 0:
-                if self.prefixes:
-                    end = self.prefixes.chunk_end(
-                        sequence, sequence.num_computed, sequence.num_computed + count
-                    )
-                    count = end - sequence.num_computed
-                prefills[sequence], budget = count, budget - count
-                rows -= max(count - unwanted, 0)
-        if prefills:
+        if prefills := self._chunks(len(decoding)):
             kind = Kind.MIXED if decoding or self.always_mixed else Kind.PREFILL
             return kind, dict.fromkeys(decoding, 1), prefills, 1
-        drafts = self._limits.drafts_for(len(decoding)) and not any(
-            s.has_processors for s in decoding
-        )
+        drafts = self._limits.drafts_for(len(decoding)) and not all(s.has_grammar for s in decoding)
         kind, size = (Kind.DRAFT, 1 + self._limits.draft_tokens) if drafts else (Kind.DECODE, 1)
-        # A burst is no longer than every sequence is sure to last.
+        # No more steps than every sequence is sure to last.
         left = (
-            1 if s.single_step else (s.length - s.num_computed - s.drafts) // size for s in decoding
+            1 if s.has_grammar else (s.length - s.num_computed - s.drafts) // size for s in decoding
         )
         num_steps = max(min([self._limits.decode_steps, *left]), 1)
         return kind, dict.fromkeys(decoding, num_steps * size), {}, num_steps
+
+    def _chunks(self, decodes: int) -> Chunks:
+        """Deals out what so many decodes leave of a step: to short prompts first, then in order."""
+        prefilling = [sequence for sequence in self.running if sequence.num_uncomputed]
+        total = min(
+            decodes + sum(s.num_uncomputed for s in prefilling), self._limits.max_batch_tokens
+        )
+        if self.packer.padded_size(total) - total > _MOST_PADDING:
+            total = max(bucket(total) // 2, decodes + 1)
+        budget, rows, chunks = total - decodes, self.max_rows, {}
+        for sequence in sorted(prefilling, key=lambda s: s.num_uncomputed > (total - decodes) // 2):
+            start = sequence.num_computed
+            unwanted = max(sequence.next_row - start, 0)
+            if (count := min(sequence.num_uncomputed, budget, unwanted + rows)) > 0:
+                if self.prefixes:
+                    count = self.prefixes.chunk_end(sequence, start, start + count) - start
+                chunks[sequence], budget = count, budget - count
+                rows -= max(count - unwanted, 0)
+        return chunks
+
+
+def _longest_admissible(prefilling: list[Sequence], budget: int) -> int:
+    """The most tokens that one more prompt may have, beside these in a step of `budget` tokens."""
+    if len(prefilling) == PREFILL_SEQS:
+        return 0
+    backlog = [sequence.num_uncomputed for sequence in prefilling]
+    if sum(backlog) < budget:
+        return sys.maxsize
+    return budget // 2 - sum(tokens for tokens in backlog if tokens <= budget // 2)

@@ -1,25 +1,28 @@
-"""What the device remembers of each running sequence, and the programs that use it.
+"""The programs that the engine's steps are made of.
 
-A step's tokens go from here into the next step, so the host need not see them first.
+Each running sequence has a slot of the `TokenState` on the device, and padding has the last one. A
+step's tokens go from there into the next step, so the host need not see them first.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt32
 
+from gemma4_yoco.engine.programs import Values, program
 from gemma4_yoco.models import forward
 from gemma4_yoco.models.decoder import Hidden
 from gemma4_yoco.models.layers.vocabulary import Vocabulary
 from gemma4_yoco.models.model import Model
 from gemma4_yoco.runtime.packed_inputs import PackedInputs
-from gemma4_yoco.sampling.logits_processors import LogitsProcessors, process_logits
+from gemma4_yoco.sampling.logits_processors import LogitsProcessors, apply_bitmask, process_logits
 from gemma4_yoco.sampling.params import MAX_LOGPROBS
-from gemma4_yoco.sampling.sampler import Sampling, greedy, sample, top_logprobs
+from gemma4_yoco.sampling.sampler import Sampling, greedy, sample, top_k
 from gemma4_yoco.speculative.verify import TokenState, speculate
 from kv_layout import Batch, Cache, Rows
 from pallas_kernels import Backend
@@ -29,7 +32,7 @@ type Ints = Int[Array, " rows"]
 
 
 class Sampled(NamedTuple):
-    """After a step with drafts, all but `accepted` have a second axis of k + 1."""
+    """Decode adds a first axis of steps. With drafts, a row has k + 1 of all but `accepted`."""
 
     tokens: Ints
     logprobs: Float[Array, " rows"]
@@ -37,210 +40,264 @@ class Sampled(NamedTuple):
     accepted: Ints | None = None
 
 
-class MultiStep(NamedTuple):
-    """Decode steps that follow each other on the device, with no host between them."""
+class RowSettings(NamedTuple):
+    """How each row's token is chosen. The flags are integers, as packed inputs must be."""
 
-    steps: Int[Array, ""]
     sampling: Sampling
+    has_processors: Ints
+    has_grammar: Ints
+    wants_top: Ints
 
 
 class LastRows(NamedTuple):
-    """Each output's last row at the cut, padded to as many outputs as any step can have."""
+    """Each output's last row after the self-decoder, padded to the most that any step can have."""
 
     hidden: Hidden
     batch: Batch
     slots: Ints
 
 
-def remember(
-    token_state: TokenState, slot: Int[Array, ""], tokens: Int[Array, " width"]
-) -> TokenState:
-    return token_state._replace(tokens=token_state.tokens.at[slot].set(tokens))
+# Prompts
 
 
+@program(donates=("token_state", "processors"))
+def fill_slot(
+    token_state: TokenState,
+    processors: LogitsProcessors,
+    slot_inputs: PackedInputs[tuple[Int[Array, ""], Int[Array, " width"], LogitsProcessors]],
+) -> Values:
+    """Stores a sequence's tokens and settings, for its logits processors and for n-gram drafts."""
+    slot, tokens, own = slot_inputs.unpack()
+    return {
+        "token_state": token_state._replace(tokens=token_state.tokens.at[slot].set(tokens)),
+        "processors": jax.tree.map(lambda rows, row: rows.at[slot].set(row), processors, own),
+    }
+
+
+@program(donates=("cache",))
 def self_decoder(
     model: Model,
     cache: Cache,
     token_state: TokenState,
-    inputs: PackedInputs[tuple[Batch, Ints, Rows, Ints]],
+    step_inputs: PackedInputs[tuple[Batch, Ints, Rows, Ints]],
     *,
     backend: Backend,
     capture: tuple[int, ...],
-) -> tuple[forward.States, Batch, LastRows, Cache]:
-    """From the host's batch and its decoding slots, and the outputs' last rows and slots."""
-    batch, decoding, rows, slots = inputs.unpack()
-    batch = _filled(token_state, batch, decoding)
+) -> Values:
+    """The inputs are the batch and its decoding slots, then the outputs' last rows and slots."""
+    batch, decoding, rows, slots = step_inputs.unpack()
+    batch = _with_newest_tokens(batch, token_state, decoding)
     states, cache = forward.self_decoder(model, cache, batch, backend=backend, capture=capture)
-    gathered, last_rows = forward.gather(states, batch, rows)
-    return states, batch, LastRows(forward.last(gathered), last_rows, slots), cache
+    gathered, last_batch = forward.gather(states, batch, rows)
+    last_rows = LastRows(forward.last(gathered), last_batch, slots)
+    return {"states": states, "batch": batch, "last_rows": last_rows, "cache": cache}
 
 
-def finished(
+@program()
+def gather(states: forward.States, batch: Batch, rows: Rows) -> Values:
+    states, batch = forward.gather(states, batch, rows)
+    return {"states": states, "batch": batch}
+
+
+@program()
+def cross_decoder(
+    model: Model,
+    states: forward.States,
+    cache: Cache,
+    batch: Batch,
+    *,
+    backend: Backend,
+    capture: tuple[int, ...],
+) -> Values:
+    run = partial(forward.cross_decoder, backend=backend, capture=capture)
+    return {"states": run(model, states, cache, batch)}
+
+
+@program(donates=("token_state",))
+def head(
+    vocabulary: Vocabulary,
+    token_state: TokenState,
+    states: forward.States,
+    batch: Batch,
+    last_rows: LastRows,
+) -> Values:
+    """The likeliest token after the last row of each of the batch's sequences."""
+    hidden = forward.last(states)[batch.query_starts[1:] - 1]
+    return _greedy(vocabulary, token_state, hidden, last_rows.slots[: batch.num_seqs], batch)
+
+
+@program(donates=("token_state",))
+def cross_decoder_and_head(
     model: Model,
     cache: Cache,
     token_state: TokenState,
     last_rows: LastRows,
     *,
-    rows: int,
+    num_rows: int,
     backend: Backend,
-) -> tuple[Hidden, Logits, Sampled, TokenState]:
-    """The cross-decoder and the head, on the first so many rows."""
-    batch, states = last_rows.batch.first(rows), {-1: last_rows.hidden[:rows]}
-    hidden = forward.last(forward.cross_decoder(model, states, cache, batch, backend=backend))
-    vocabulary = model.decoder.vocabulary
-    return hidden, *_chosen(
-        vocabulary, token_state, hidden, last_rows.slots[:rows], batch.context_lens
-    )
+) -> Values:
+    """`gather`, `cross_decoder` and `head` in one launch, where each output has one row."""
+    batch, slots = last_rows.batch.first(num_rows), last_rows.slots[:num_rows]
+    states = {-1: last_rows.hidden[:num_rows]}
+    states = forward.cross_decoder(model, states, cache, batch, backend=backend)
+    chosen = _greedy(model.decoder.vocabulary, token_state, forward.last(states), slots, batch)
+    return chosen | {"states": states}
 
 
-def likeliest(
-    vocabulary: Vocabulary,
+@program()
+def prompt_logprobs(vocabulary: Vocabulary, states: forward.States, targets: Ints) -> Values:
+    """The prompts' own tokens, reported as if they had been sampled."""
+
+    def of(rows: Hidden, tokens: Ints) -> Sampled:
+        logits = vocabulary.logits(rows)
+        return Sampled(tokens, forward.logprobs_of(logits, tokens), _top_logprobs(logits))
+
+    return {"given": forward.by_slices(of, forward.last(states), targets)}
+
+
+@program()
+def score(vocabulary: Vocabulary, states: forward.States, targets: Ints) -> Values:
+    return {"logprobs": forward.score(vocabulary, forward.last(states), targets)}
+
+
+@program()
+def predict(vocabulary: Vocabulary, states: forward.States, candidates: Ints | None) -> Values:
+    return {"logprobs": forward.predict(vocabulary, forward.last(states), candidates)}
+
+
+# Sampling, as launches of its own
+
+
+@program()
+def mask_logits(logits: Logits, allowed: UInt32[Array, "rows words"]) -> Values:
+    return {"masked": apply_bitmask(logits, allowed)}
+
+
+@program(donates=("token_state",))
+def sample_tokens(
     token_state: TokenState,
-    hidden: Hidden,
-    batch: Batch,
-    last_rows: LastRows,
-) -> tuple[Logits, Sampled, TokenState]:
-    """The head alone, on the last row of each of the batch's sequences."""
-    hidden, slots = hidden[batch.query_starts[1:] - 1], last_rows.slots[: batch.num_seqs]
-    return _chosen(vocabulary, token_state, hidden, slots, batch.context_lens)
+    processors: LogitsProcessors,
+    logits: Logits,
+    masked: Logits,
+    sampler_inputs: PackedInputs[tuple[Ints, RowSettings]],
+) -> Values:
+    """Draws from `masked`, and replaces the token that was just recorded in each of the slots."""
+    slots, settings = sampler_inputs.unpack()
+    positions = token_state.lengths[slots]
+    sampled = _sample(logits, masked, token_state, processors, slots, positions, settings)
+    tokens = token_state.tokens.at[slots, positions].set(sampled.tokens)
+    return {"sampled": sampled, "token_state": token_state._replace(tokens=tokens)}
 
 
+# Decode
+
+
+@program(donates=("cache", "token_state"))
 def decode_step(
     model: Model,
     cache: Cache,
     token_state: TokenState,
-    inputs: PackedInputs[tuple[Batch, Ints, MultiStep | None]],
+    processors: LogitsProcessors,
+    decode_inputs: PackedInputs[tuple[Batch, Ints, RowSettings, Int[Array, ""]]],
     *,
-    longest: int,
+    max_steps: int,
     backend: Backend,
-) -> tuple[Logits, Sampled, Sampled | None, TokenState, Cache]:
-    """One greedy decode step, or a burst of up to `longest` steps that draw their own tokens.
+) -> Values:
+    """Up to `max_steps` decode steps, each with its sampling, and no host between them."""
+    batch, slots, settings, num_steps = decode_inputs.unpack()
 
-    Returns the last step's logits and choice, then a burst's choices by step.
-    """
-    batch, slots, multi_step = inputs.unpack()
-
-    def advance(token_state: TokenState, cache: Cache) -> tuple[Logits, Sampled, TokenState, Cache]:
-        own = _filled(token_state, batch, slots)
+    def advance(state: TokenState, cache: Cache) -> tuple[Logits, Sampled, TokenState, Cache]:
+        own = _with_newest_tokens(batch, state, slots)
         states, cache = forward.self_decoder(model, cache, own, backend=backend)
         hidden = forward.last(forward.cross_decoder(model, states, cache, own, backend=backend))
-        vocabulary, sampling = model.decoder.vocabulary, multi_step and multi_step.sampling
-        return *_chosen(vocabulary, token_state, hidden, slots, own.context_lens, sampling), cache
+        logits, positions = model.decoder.vocabulary.logits(hidden), own.context_lens
+        sampled = _sample(logits, logits, state, processors, slots, positions, settings)
+        state = _record(state, slots, positions, sampled.tokens[:, None], 0, hidden)
+        return logits, sampled, state, cache
 
-    if multi_step is None:
-        logits, sampled, token_state, cache = advance(token_state, cache)
-        return logits, sampled, None, token_state, cache
-    logits = jnp.zeros((len(slots), model.config.vocab_size), jnp.float32)
-    return _repeated(
-        advance, multi_step.steps, logits, _blank(longest, len(slots)), token_state, cache
-    )
+    by_step = _blank(model, max_steps, len(slots))
+    return _multi_step(advance, num_steps, model, by_step, token_state, cache)
 
 
-def steered(
-    token_state: TokenState, logits: Logits, processors: LogitsProcessors, slots: Ints
-) -> Logits:
-    return process_logits(logits, processors, token_state.tokens[slots], token_state.lengths[slots])
-
-
-def sample_tokens(
-    token_state: TokenState,
-    logits: Logits,
-    steered: Logits,
-    draws: PackedInputs[tuple[Sampling, Ints]],
-) -> tuple[Sampled, TokenState]:
-    """Takes the place of the token that has just been recorded in these slots."""
-    sampling, slots = draws.unpack()
-    positions = token_state.lengths[slots]
-    tokens = sample(steered, sampling, positions)
-    token_state = token_state._replace(tokens=token_state.tokens.at[slots, positions].set(tokens))
-    return Sampled(tokens, forward.logprobs_of(logits, tokens)), token_state
-
-
-def alternatives(logits: Float[Array, "*rows vocab"]) -> forward.Top:
-    *rows, vocab = logits.shape
-    logprobs = jax.nn.log_softmax(logits).reshape(-1, vocab)
-    values, ids = top_logprobs(logprobs, min(MAX_LOGPROBS, vocab))
-    return values.reshape(*rows, -1), ids.reshape(*rows, -1)
-
-
-def prompt_logprobs(vocabulary: Vocabulary, hidden: Hidden, targets: Ints) -> Sampled:
-    """Given tokens, reported as if they had been chosen."""
-
-    def of(rows: Hidden, tokens: Ints) -> Sampled:
-        logits = vocabulary.logits(rows)
-        return Sampled(tokens, forward.logprobs_of(logits, tokens), alternatives(logits))
-
-    return forward.by_slices(of, hidden, targets)
-
-
+@program(donates=("cache", "token_state"))
 def spec_decode_step(
     model: Model,
     assistant: Model | None,
     cache: Cache,
     token_state: TokenState,
-    inputs: PackedInputs[tuple[Batch, Ints, MultiStep]],
+    processors: LogitsProcessors,
+    decode_inputs: PackedInputs[tuple[Batch, Ints, RowSettings, Int[Array, ""]]],
     *,
-    k: int,
-    longest: int,
+    num_drafts: int,
+    max_steps: int,
     backend: Backend,
-) -> tuple[Float[Array, "rows k+1 vocab"], Sampled, Sampled, TokenState, Cache]:
+) -> Values:
     """As `decode_step`, with drafts. The batch's lengths say how far each sequence has pages."""
-    batch, slots, (steps, sampling) = inputs.unpack()
+    batch, slots, settings, num_steps = decode_inputs.unpack()
 
-    def advance(token_state: TokenState, cache: Cache) -> tuple[Array, Sampled, TokenState, Cache]:
-        state: TokenState = jax.tree.map(lambda rows: rows[slots], token_state)
-        lengths = jnp.clip(batch.context_lens - 1, 0, state.lengths)
-        state, room = state._replace(lengths=lengths), batch.context_lens - lengths
+    def advance(state: TokenState, cache: Cache) -> tuple[Logits, Sampled, TokenState, Cache]:
+        own: TokenState = jax.tree.map(lambda rows: rows[slots], state)
+        lengths = jnp.clip(batch.context_lens - 1, 0, own.lengths)
+        room = batch.context_lens - lengths
+        # The host must see a token to mask the next, so a sequence with a grammar gets no drafts.
+        room = jnp.where(settings.has_grammar, jnp.minimum(room, 1), room)
+
+        def process(drafts: Int[Array, "seqs k"], logits: Logits) -> Logits:
+            places = lengths[:, None] + 1 + jnp.arange(num_drafts + 1)
+            tokens = own.tokens.at[jnp.arange(len(slots))[:, None], places[:, :-1]].set(drafts)
+            repeat = partial(jnp.repeat, repeats=num_drafts + 1, axis=0)
+            by_row = jax.tree.map(repeat, _processors_of(processors, slots, settings))
+            return process_logits(logits, by_row, repeat(tokens), places.ravel())
+
         (tokens, accepted, logits, hidden), cache = speculate(
-            model, assistant, cache, batch.page_tables, state, room, sampling, k=k, backend=backend
+            *(model, assistant, cache, batch.page_tables, own._replace(lengths=lengths), room),
+            settings.sampling,
+            k=num_drafts,
+            backend=backend,
+            process=(settings.has_processors.any(), process),
         )
-        sampled = Sampled(tokens, forward.logprobs_of(logits, tokens), None, accepted)
-        return (
-            logits,
-            sampled,
-            _record(token_state, slots, lengths + 1, tokens, accepted, hidden),
-            cache,
-        )
+        sampled = _reported(logits, tokens, settings)._replace(accepted=accepted)
+        state = _record(state, slots, lengths + 1, tokens, accepted, hidden)
+        return logits[:, 0], sampled, state, cache
 
-    logits = jnp.zeros((len(slots), k + 1, model.config.vocab_size), jnp.float32)
-    by_step = _blank(longest, len(slots), k + 1)
+    by_step = _blank(model, max_steps, len(slots), num_drafts + 1)
     by_step = by_step._replace(accepted=by_step.tokens[..., 0])
-    return _repeated(advance, steps, logits, by_step, token_state, cache)
+    return _multi_step(advance, num_steps, model, by_step, token_state, cache)
 
 
-def _repeated(
-    advance: Callable[[TokenState, Cache], tuple[Array, Sampled, TokenState, Cache]],
-    steps: Int[Array, ""],
-    logits: Array,
+def _multi_step(
+    advance: Callable[[TokenState, Cache], tuple[Logits, Sampled, TokenState, Cache]],
+    num_steps: Int[Array, ""],
+    model: Model,
     by_step: Sampled,
     token_state: TokenState,
     cache: Cache,
-) -> tuple[Array, Sampled, Sampled, TokenState, Cache]:
-    """Fills the blank `logits` with the last step's, and `by_step` with each step's."""
+) -> Values:
+    """Fills the blank `by_step`. The last step's logits come out too, for grammars to mask."""
 
-    def add_step(i: Array, carry: tuple[Array, Sampled, TokenState, Cache]) -> Any:
+    def add_step(i: Array, carry: tuple[Logits, Sampled, TokenState, Cache]) -> Any:
         logits, sampled, *state = advance(*carry[2:])
         return logits, jax.tree.map(lambda all, new: all.at[i].set(new), carry[1], sampled), *state
 
-    logits, by_step, token_state, cache = lax.fori_loop(
-        0, steps, add_step, (logits, by_step, token_state, cache)
-    )
-    return logits, jax.tree.map(lambda x: x[steps - 1], by_step), by_step, token_state, cache
+    logits = jnp.zeros((by_step.tokens.shape[1], model.config.vocab_size), jnp.float32)
+    results = lax.fori_loop(0, num_steps, add_step, (logits, by_step, token_state, cache))
+    return dict(zip(("logits", "by_step", "token_state", "cache"), results, strict=True))
 
 
-def _blank(*shape: int) -> Sampled:
-    return Sampled(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
+def _blank(model: Model, *shape: int) -> Sampled:
+    top = _no_top((*shape, model.config.vocab_size))
+    return Sampled(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32), top)
 
 
-def _filled(token_state: TokenState, batch: Batch, slots: Int[Array, " decoding"]) -> Batch:
-    """Fills in the decoding sequences, for whose lengths the host gives an upper bound.
+def _with_newest_tokens(batch: Batch, state: TokenState, slots: Int[Array, " decoding"]) -> Batch:
+    """Fills in the decoding sequences' tokens and lengths, of which the host knows only a bound.
 
-    One that drafts have already taken to its end is fed its last token once more.
+    One that drafts have already taken to its end is given its last token once more.
     """
     count = len(slots)
-    lengths = jnp.minimum(token_state.lengths[slots] + 1, batch.context_lens[:count])
+    lengths = jnp.minimum(state.lengths[slots] + 1, batch.context_lens[:count])
     # Decoding sequences come first and without gaps, so a sequence's index is its token's too.
-    tokens = jnp.where(lengths > 0, token_state.tokens[slots, lengths - 1], batch.tokens[:count])
+    tokens = jnp.where(lengths > 0, state.tokens[slots, lengths - 1], batch.tokens[:count])
     return replace(
         batch,
         tokens=batch.tokens.at[:count].set(tokens),
@@ -248,32 +305,72 @@ def _filled(token_state: TokenState, batch: Batch, slots: Int[Array, " decoding"
     )
 
 
-def _chosen(
-    vocabulary: Vocabulary,
-    token_state: TokenState,
-    hidden: Hidden,
+def _greedy(
+    vocabulary: Vocabulary, state: TokenState, hidden: Hidden, slots: Ints, batch: Batch
+) -> Values:
+    logits = vocabulary.logits(hidden)
+    tokens = greedy(logits)
+    return {
+        "logits": logits,
+        "sampled": Sampled(tokens, forward.logprobs_of(logits, tokens)),
+        "token_state": _record(state, slots, batch.context_lens, tokens[:, None], 0, hidden),
+    }
+
+
+def _sample(
+    logits: Logits,
+    masked: Logits,
+    state: TokenState,
+    processors: LogitsProcessors,
     slots: Ints,
     positions: Ints,
-    sampling: Sampling | None = None,
-) -> tuple[Logits, Sampled, TokenState]:
-    """Records each row's next token: the likeliest, without `sampling`."""
-    logits = vocabulary.logits(hidden)
-    tokens = greedy(logits) if sampling is None else sample(logits, sampling, positions)
-    token_state = _record(token_state, slots, positions, tokens[:, None], 0, hidden)
-    return logits, Sampled(tokens, forward.logprobs_of(logits, tokens)), token_state
+    settings: RowSettings,
+) -> Sampled:
+    def process(logits: Logits) -> Logits:
+        own = _processors_of(processors, slots, settings)
+        return process_logits(logits, own, state.tokens[slots], positions)
+
+    tokens = sample(masked, settings.sampling, positions, (settings.has_processors.any(), process))
+    return _reported(logits, tokens, settings)
+
+
+def _processors_of(
+    processors: LogitsProcessors, slots: Ints, settings: RowSettings
+) -> LogitsProcessors:
+    """A sequence with none gets the padding slot's, which are neutral. Its own may be stale."""
+    return jax.tree.map(
+        lambda rows: rows[jnp.where(settings.has_processors, slots, -1)], processors
+    )
+
+
+def _reported(logits: Float[Array, "*rows vocab"], tokens: Array, settings: RowSettings) -> Sampled:
+    top = lax.cond(settings.wants_top.any(), _top_logprobs, lambda x: _no_top(x.shape), logits)
+    return Sampled(tokens, forward.logprobs_of(logits, tokens), top)
+
+
+def _top_logprobs(logits: Float[Array, "*rows vocab"]) -> forward.Top:
+    *rows, vocab = logits.shape
+    values, ids = (x.reshape(*rows, -1) for x in top_k(logits.reshape(-1, vocab), MAX_LOGPROBS))
+    return values - jax.nn.logsumexp(logits, axis=-1, keepdims=True), ids
+
+
+def _no_top(logits_shape: tuple[int, ...]) -> forward.Top:
+    shape = *logits_shape[:-1], min(MAX_LOGPROBS, logits_shape[-1])
+    return jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)
 
 
 def _record(
-    token_state: TokenState,
+    state: TokenState,
     slots: Ints,
     positions: Ints,
     tokens: Int[Array, "rows n"],
     newest: Ints | int,
     hidden: Hidden,
 ) -> TokenState:
+    """Writes tokens from `positions` on, of which those up to index `newest` count."""
     places = positions[:, None] + jnp.arange(tokens.shape[1])
     return TokenState(
-        token_state.tokens.at[slots[:, None], places].set(tokens, mode="drop"),
-        token_state.lengths.at[slots].set(positions + newest),
-        None if token_state.hidden is None else token_state.hidden.at[slots].set(hidden),
+        state.tokens.at[slots[:, None], places].set(tokens, mode="drop"),
+        state.lengths.at[slots].set(positions + newest),
+        None if state.hidden is None else state.hidden.at[slots].set(hidden),
     )

@@ -1,70 +1,98 @@
 """What may be wanted of a prompt's rows: log-probabilities or hidden states."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from gemma4_yoco.engine import step_fns
 from gemma4_yoco.engine.batching import Output, Step
 from gemma4_yoco.engine.core import Rest
 from gemma4_yoco.engine.model_runner import ModelRunner
-from gemma4_yoco.models.forward import last
+from gemma4_yoco.engine.programs import Pipeline, Program, Values
+from gemma4_yoco.errors import NonFiniteError
 
 
-class ScoreTask:
-    """A sequence's owner is its prompt's index, here and below."""
+class RowsTask(ABC):
+    """Collects an array of rows for each prompt. A sequence's owner is its prompt's index."""
 
-    kind: Hashable = "score"
+    kind: Hashable
+    last_programs: tuple[Program, ...]  # from the rows' states to `result`
+    result = "logprobs"
+    capture: tuple[int, ...] = ()
+
+    def __init__(self, prompts: int) -> None:
+        self.chunks: list[list[Float[np.ndarray, "rows ..."]]] = [[] for _ in range(prompts)]
+
+    @abstractmethod
+    def inputs(self, step: Step) -> Values:
+        """What `last_programs` take from the host."""
+
+    def pipeline(self, runner: ModelRunner, step: Step) -> Pipeline:
+        programs = runner.hidden_programs(step.shape)
+        programs += self.last_programs if step.rows else ()
+        return Pipeline(programs, runner.inputs(step, self.capture) | self.inputs(step))
+
+    def launch(self, runner: ModelRunner, step: Step) -> Rest:
+        values = runner.run(*self.pipeline(runner, step))
+        return lambda: values[self.result] if step.rows else None
+
+    def by_step(self, step: Step, arrays: Any) -> list[Any]:
+        return [arrays]
+
+    def receive(self, output: Output, values: Float[np.ndarray, "rows ..."]) -> bool:
+        rows, index = values[output.place], output.sequence.owner
+        if not (finite := np.isfinite(rows).reshape(len(rows), -1).all(axis=1)).all():
+            raise NonFiniteError.at(output.start + int(finite.argmin()), f"prompt {index}")
+        self.chunks[index].append(rows)
+        return False
+
+
+class ScoreTask(RowsTask):
+    """Each row's log-probability of the prompt's next token."""
+
+    kind, last_programs = "score", (step_fns.score,)
 
     def __init__(self, prompts: list[Int[np.ndarray, " n"]]) -> None:
+        super().__init__(len(prompts))
         self._prompts = prompts
-        self.logprobs: list[list[float]] = [[] for _ in prompts]
 
-    def launch(self, runner: ModelRunner, step: Step) -> Rest | None:
-        if (rows := runner.hidden_states(step)) is None:
-            return None
+    def inputs(self, step: Step) -> Values:
         targets = np.zeros(step.shape.rows, np.int32)
         for output in step.outputs:
             prompt = self._prompts[output.sequence.owner]
             targets[output.place] = prompt[output.start + 1 : output.stop + 1]
-        return lambda: runner.score(last(rows), targets)
-
-    def receive(self, output: Output, values: Float[np.ndarray, " rows"]) -> bool:
-        self.logprobs[output.sequence.owner] += values[output.place].tolist()
-        return False
+        return {"targets": targets}
 
 
-class PredictTask:
+class PredictTask(RowsTask):
+    """Each row's log-probabilities of the candidates, or of every token."""
+
+    last_programs = (step_fns.predict,)
+
     def __init__(self, prompts: int, candidates: Int[np.ndarray, " candidates"] | None) -> None:
+        super().__init__(prompts)
         self._candidates = candidates
-        self.kind: Hashable = ("predict", None if candidates is None else len(candidates))
-        self.chunks: list[list[Float[np.ndarray, "rows candidates"]]] = [[] for _ in range(prompts)]
+        self.kind = "predict", None if candidates is None else len(candidates)
 
-    def launch(self, runner: ModelRunner, step: Step) -> Rest | None:
-        if (rows := runner.hidden_states(step)) is None:
-            return None
-        return lambda: runner.predict(last(rows), self._candidates)
-
-    def receive(self, output: Output, values: Float[np.ndarray, "rows candidates"]) -> bool:
-        self.chunks[output.sequence.owner].append(values[output.place])
-        return False
+    def inputs(self, step: Step) -> Values:
+        return {"candidates": self._candidates}
 
 
-class CaptureTask:
+class CaptureTask(RowsTask):
+    """Each row's outputs of some layers, as `[rows, layers, hidden]`."""
+
+    last_programs, result = (), "states"
+
     def __init__(self, prompts: int, layers: list[int]) -> None:
-        self._layers, self._capture = layers, tuple(sorted(set(layers)))
-        self.kind: Hashable = self._capture
-        self.chunks: list[list[Float[np.ndarray, "layers rows hidden"]]] = [
-            [] for _ in range(prompts)
-        ]
+        super().__init__(prompts)
+        self._layers = layers
+        self.kind = self.capture = tuple(sorted(set(layers)))
 
-    def launch(self, runner: ModelRunner, step: Step) -> Rest | None:
-        if (rows := runner.hidden_states(step, self._capture)) is None:
-            return None
-        return lambda: rows
+    def inputs(self, step: Step) -> Values:
+        return {}
 
-    def receive(self, output: Output, values: dict[int, Any]) -> bool:
-        states = np.stack([values[layer][output.place] for layer in self._layers])
-        self.chunks[output.sequence.owner].append(states.astype(np.float32))
-        return False
+    def by_step(self, step: Step, arrays: dict[int, Float[np.ndarray, "rows hidden"]]) -> list[Any]:
+        return [np.stack([arrays[layer] for layer in self._layers], axis=1).astype(np.float32)]

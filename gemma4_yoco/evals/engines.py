@@ -6,19 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from gemma4_yoco.checkpoint import open_checkpoint
 from gemma4_yoco.checkpoint.converted import MANIFEST
-from gemma4_yoco.checkpoint.loader import resolve_dtype
-from gemma4_yoco.engine import memory
+from gemma4_yoco.engine.config import EngineArgs, resolve
+from gemma4_yoco.engine.inputs import InputProcessor
 from gemma4_yoco.errors import CheckpointError, PromptError
-from gemma4_yoco.llm import LLM, tokenizer_of
-from gemma4_yoco.models.registry import weight_bytes
-from gemma4_yoco.runtime import device
-from gemma4_yoco.sampling.validation import token_ids
+from gemma4_yoco.llm import LLM
 from gemma4_yoco.text import Tokenizer
-from pallas_kernels import choose_backend
 
 
 @dataclass(frozen=True)
@@ -39,73 +33,37 @@ class Engines:
 
     def __init__(self, arguments: dict[str, Any], tokenizer: Path | None = None) -> None:
         """`arguments` are `LLM`'s. A `tokenizer` folder stands in for the checkpoint's own."""
-        self.checkpoint = open_checkpoint(
-            arguments["model"], quantization=arguments.get("quantization")
-        )
-        self.dtype = resolve_dtype(arguments.get("dtype", "auto"), self.checkpoint)
+        self.config = config = resolve(args := EngineArgs(**arguments))
+        self.checkpoint, self.dtype = config.checkpoint, config.dtype
         self.arguments: dict[str, Any] = arguments | {"dtype": self.dtype.name}
+        self.inputs = InputProcessor.of(config, tokenizer)
+        self.chosen = Setting(args.kv_layout, args.fast_prefill, config.backend.value)
         self._tokenizer_folder = tokenizer or self.checkpoint.folder
-        self._tokenizer = tokenizer_of(replace(self.checkpoint, folder=self._tokenizer_folder))
-        self.chosen = Setting(
-            arguments.get("kv_layout", "page-major"),
-            arguments.get("fast_prefill", True),
-            choose_backend(
-                arguments.get("attention", "auto"),
-                self.checkpoint.config.cache_groups,
-                self.dtype,
-                arguments.get("page_size", 16) if arguments.get("kv_dtype") else None,
-            ).value,
-        )
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
+        if self.inputs.tokenizer is None:
             raise CheckpointError(f"{self._tokenizer_folder} has no tokenizer.json to read text")
-        return self._tokenizer
-
-    @property
-    def reads_text(self) -> bool:
-        return self._tokenizer is not None
-
-    @property
-    def max_num_seqs(self) -> int:
-        return self.arguments.get("max_num_seqs") or device.default_num_seqs()
-
-    @property
-    def max_batch_tokens(self) -> int:
-        return self.arguments.get("max_batch_tokens") or device.default_batch_tokens()
-
-    @property
-    def max_model_len(self) -> int:
-        return self.arguments.get("max_model_len") or self.checkpoint.config.max_positions
+        return self.inputs.tokenizer
 
     def encode(self, where: str, prompt: Any, room: int) -> list[int]:
-        """Text or token ids, as checked ids that leave `room` for an answer."""
+        """Text or token ids, as checked ids that leave `room` for an answer. None is ever cut."""
         try:
-            ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-            ids = token_ids(ids, self.checkpoint.config.vocab_size).tolist()
+            return self.inputs.prompt(prompt, room).token_ids.tolist()
         except PromptError as error:
             raise PromptError(f"{where}: {error}") from error
-        if len(ids) + room > self.max_model_len:
-            answer = f" and needs {room} more for its answer" if room else ""
-            raise PromptError(
-                f"{where}: the prompt does not fit, and is never cut: it has {len(ids)} "
-                f"tokens{answer}, but max_model_len is {self.max_model_len}"
-            )
-        return ids
 
     def load(self, settings: list[Setting], longest: int, **changes: Any) -> dict[Setting, LLM]:
         """An engine for each setting, with pools for sequences of up to `longest` tokens."""
         # Rounded up, so that similar runs find their programs in the compilation cache.
-        length = min(longest + -longest % 256, self.max_model_len)
+        length = min(longest + -longest % 256, self.inputs.max_model_len)
         arguments: dict[str, Any] = self.arguments | {"max_model_len": length} | changes
-        if not arguments.get("kv_cache_bytes") and jax.default_backend() != "cpu":
+        config = resolve(EngineArgs(**arguments | asdict(settings[0]), progress=True))
+        if not (config.args.kv_cache_bytes or config.device.is_cpu):
             # Left alone, the first engine would take all of an accelerator's memory.
-            weights = weight_bytes(self.checkpoint.config, jnp.dtype(arguments["dtype"]))
-            arguments["kv_cache_bytes"] = memory.default_cache_bytes(weights) // len(settings)
-        first = LLM(**arguments | asdict(settings[0]), progress=True)
-        first._tokenizer = self._tokenizer
-        arguments["model"] = first
+            arguments["kv_cache_bytes"] = config.kv_cache_bytes // len(settings)
+            config = replace(config, kv_cache_bytes=arguments["kv_cache_bytes"])
+        first = arguments["model"] = LLM.of(config, self.inputs)
         others = [LLM(**arguments | asdict(each)) for each in settings[1:]]
         return dict(zip(settings, [first, *others], strict=True))
 

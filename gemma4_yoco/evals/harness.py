@@ -40,23 +40,23 @@ class HarnessModel(TemplateLM):
         """
         super().__init__()
         self._llm = LLM(pretrained, **arguments)
-        self._text = self._llm._need_tokenizer("the harness's tasks")
+        self._text = self._llm.inputs.need_tokenizer("the harness's tasks")
         self._max_gen_toks = max_gen_toks
 
     @property
     def eot_token_id(self) -> int:
-        if not (stop_ids := self._llm._checkpoint.generation.stop_ids):
+        if not (stop_ids := self._llm.config.checkpoint.generation.stop_ids):
             raise CheckpointError("this task needs a BOS or EOS id, and the checkpoint has neither")
         return stop_ids[0]
 
     @property
     def prefix_token_id(self) -> int:
-        bos_id = self._llm._checkpoint.generation.bos_id
+        bos_id = self._llm.config.checkpoint.generation.bos_id
         return self.eot_token_id if bos_id is None else bos_id
 
     @property
     def tokenizer_name(self) -> str:
-        return self._llm._checkpoint.name.replace("/", "__")
+        return self._llm.config.checkpoint.name.replace("/", "__")
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         if add_special_tokens is False or not string:
@@ -82,7 +82,7 @@ class HarnessModel(TemplateLM):
 
         results = [(0.0, True)] * len(requests)
         for count, askers in passes.items():
-            size = max(_MOST_LOGPROBS // (count * self._llm._checkpoint.config.vocab_size), 1)
+            size = max(_MOST_LOGPROBS // (count * self._llm.config.checkpoint.config.vocab_size), 1)
             for prompts in batched(askers, size):
                 # Whole distributions, since the harness also asks whether each token is greedy.
                 for prompt, rows in zip(

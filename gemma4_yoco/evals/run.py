@@ -49,7 +49,7 @@ def run(
     with open_journal(output, header, [question.id for question in questions]) as journal:
         if resumed := len(journal.lines):
             say(f"Resuming after {resumed} of {len(questions)} questions")
-        size = save_every or engines.max_num_seqs
+        size = save_every or engines.config.max_num_seqs
         pending = resumed < len(questions)
         llms = engines.load(settings, max(map(len, prompts)) + room) if pending else {}
         while (done := len(journal.lines)) < len(questions):
@@ -83,9 +83,9 @@ def _variations(chosen: Setting) -> list[Setting]:
 
 def _timed(ask: Callable[[LLM], list[Answer]], llm: LLM, warm: bool) -> list[Answer]:
     """Answers with their share of the time. To be `warm`, a call that compiled is made again."""
-    programs, start = len(llm._engine.runner.programs), time.perf_counter()
+    programs, start = len(llm.engine.runner.executables.ready), time.perf_counter()
     answers, warm_up = ask(llm), 0.0
-    if warm and len(llm._engine.runner.programs) > programs:
+    if warm and len(llm.engine.runner.executables.ready) > programs:
         warm_up = time.perf_counter() - start
         answers = ask(llm)
     seconds = time.perf_counter() - start - warm_up

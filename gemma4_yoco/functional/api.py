@@ -1,7 +1,8 @@
 """Generation as pure functions, with no host in the loop. All can run inside a caller's own jit.
 
 There, traced values cannot raise. A sequence with a bad id or length, or one that has outgrown its
-cache, gets NaN logits from `prefill` and `decode`, and no tokens from `generate`.
+cache, gets NaN logits from `prefill` and `decode`, and no tokens from `generate`. One whose logits
+are not finite ends there, with a log-probability of NaN just past its length.
 """
 
 from collections.abc import Sequence
@@ -13,20 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from gemma4_yoco.errors import CacheTooSmallError, PromptError, SettingError
+from gemma4_yoco.errors import CacheTooSmallError, NonFiniteError, PromptError, SettingError
 from gemma4_yoco.functional import loop, static_cache
 from gemma4_yoco.functional.loop import Generation, Rules
 from gemma4_yoco.functional.static_cache import CacheShape, Logits, SequenceCache
+from gemma4_yoco.models.kv_cache import backend_for, geometry_for
 from gemma4_yoco.models.model import Model, check_loaded
 from gemma4_yoco.runtime import sharding
 from gemma4_yoco.runtime.buckets import MIN_TOKENS, bucket
-from gemma4_yoco.runtime.device import default_batch_tokens
+from gemma4_yoco.runtime.device import default_batch_tokens, is_cpu
 from gemma4_yoco.sampling.params import SamplingParams
 from gemma4_yoco.sampling.sampler import Sampling
 from gemma4_yoco.sampling.validation import integer, is_traced, padded_prompts, params_for, stop_ids
 from gemma4_yoco.speculative.drafter import check_draft
-from kv_layout import Geometry, Layout
-from pallas_kernels import choose_backend
 
 
 def init_cache(
@@ -104,9 +104,13 @@ def generate(
     padded, counts = padded_prompts(tokens, lengths, config.vocab_size)
     seqs, width = padded.shape
     params = params_for(seqs, sampling_params, defaults, config.vocab_size)
-    if any(p.stop or p.logprobs or p.penalised for p in params):
+    if any(
+        p.stop or p.logprobs or p.has_processors or p.n > 1 or p.prompt_logprobs is not None
+        for p in params
+    ):
         raise SettingError(
-            "stop strings, penalties and alternatives' log-probabilities need the LLM class"
+            "stop strings, penalties, logit_bias, min_tokens, n and the log-probabilities of "
+            "alternatives or of the prompt need the LLM class"
         )
     if not is_traced(counts) and (longest := counts.max()) >= config.max_positions:
         raise PromptError(
@@ -114,7 +118,7 @@ def generate(
             f"{config.max_positions - 1}"
         )
 
-    sampling = Sampling.of(params, seqs)
+    sampling = Sampling.of(params, seqs, defaults.suppress_ids)
     if key is not None:
         if not isinstance(key, jax.Array):
             raise SettingError(f"key must come from jax.random.key, not be {type(key).__name__}")
@@ -140,8 +144,19 @@ def generate(
     out = loop.generate(
         model, assistant, padded, counts, rules, shape=shape, width=steps, fast=fast_prefill
     )
+    _check_finite(out, counts)
     most = limits.max()
     return out._replace(tokens=out.tokens[:, :most], logprobs=out.logprobs[:, :most])
+
+
+def _check_finite(out: Generation, prompt_lens: Any) -> None:
+    # One small copy, which waits for the result. Another process's rows are for it to check.
+    if is_traced(out) or not (
+        out.logprobs.is_fully_addressable or out.logprobs.is_fully_replicated
+    ):
+        return
+    for row, step in np.argwhere(np.isnan(np.asarray(out.logprobs))):
+        raise NonFiniteError.at(int(prompt_lens[row]) + step - 1, f"prompt {row}")
 
 
 def _check_model(model: Any) -> None:
@@ -160,12 +175,10 @@ def _shape(
     max_batch_tokens: int | None,
     kv_dtype: str | None,
 ) -> CacheShape:
-    groups = model.config.device_groups(sharding.size_of(model.mesh))
-    geometry = Geometry(groups, Layout.parse(kv_layout), page_size, model.dtype, kv_dtype)
-    backend = choose_backend(
-        attention, geometry.groups, model.dtype, page_size if kv_dtype else None
-    )
-    tokens = default_batch_tokens() if max_batch_tokens is None else max_batch_tokens
+    devices = sharding.size_of(model.mesh)
+    geometry = geometry_for(model.config, model.dtype, devices, kv_layout, page_size, kv_dtype)
+    backend = backend_for(attention, geometry)
+    tokens = default_batch_tokens(is_cpu()) if max_batch_tokens is None else max_batch_tokens
     chunk = max(integer("max_batch_tokens", tokens) // seqs, 1)
     return CacheShape(geometry, backend, seqs, max_len, min(chunk, max_len))
 

@@ -101,16 +101,21 @@ def _extend(
     logits: Float[Array, "seqs n vocab"],
     accepted: Int[Array, " seqs"],
 ) -> _Progress:
-    """Appends each live sequence's first `accepted + 1` tokens, up to the first stop id."""
+    """Appends each live sequence's first `accepted + 1` tokens, up to the first stop id.
+
+    Logits that are not finite end a sequence, with a log-probability of NaN in place of a token.
+    """
     (out, live), offsets = progress, jnp.arange(tokens.shape[1])
-    stops = (tokens[..., None] == rules.stops[:, None]).any(axis=-1)
+    logprobs = logprobs_of(logits, tokens)
+    failed = ~jnp.isfinite(logprobs)
+    stops = (tokens[..., None] == rules.stops[:, None]).any(axis=-1) | failed
     kept = live[:, None] & (offsets <= accepted[:, None]) & (stops.cumsum(axis=1) == stops)
     columns = jnp.where(kept, out.lengths[:, None] + offsets, out.tokens.shape[1])
     places = jnp.arange(len(tokens))[:, None], columns
     out = Generation(
-        out.tokens.at[places].set(tokens, mode="drop"),
-        out.lengths + kept.sum(axis=1, dtype=jnp.int32),
-        out.logprobs.at[places].set(logprobs_of(logits, tokens), mode="drop"),
+        out.tokens.at[places].set(jnp.where(failed, 0, tokens), mode="drop"),
+        out.lengths + (kept & ~failed).sum(axis=1, dtype=jnp.int32),
+        out.logprobs.at[places].set(jnp.where(failed, jnp.nan, logprobs), mode="drop"),
         out.steps + live,
     )
     return _Progress(out, live & (out.lengths < rules.limits) & ~(stops & kept).any(axis=1))

@@ -1,12 +1,13 @@
 """Choose each sequence's next token.
 
 Every setting is an array, so one program serves them all. Nothing sorts the vocabulary: top-k and
-top-p each come down to a threshold on the logits, which a search finds exactly.
+top-p each come down to a cutoff on the logits. For a small top-k, as Gemma's, it is read off a
+sorted shortlist. Otherwise a search over the whole vocabulary finds it exactly.
 """
 
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import jax
@@ -19,8 +20,11 @@ from gemma4_yoco.runtime import sharding
 from gemma4_yoco.sampling.params import SamplingParams
 
 _BITS_PER_PASS = 4  # a pass over the logits tries 15 thresholds at once, and 8 passes settle one
-_BLOCK = 128  # 262,144 logits make 2,048 blocks, and the best 20 blocks hold about as many logits
+_SHORTLIST = 64
+_BLOCK = 64  # 262,144 logits make 4,096 blocks, and the best 64 blocks hold as many logits
 _GREEDY = SamplingParams(temperature=0, top_k=0, top_p=1, min_p=0, seed=0)
+
+type Logits = Float32[Array, "seqs vocab"]
 
 
 @jax.tree_util.register_dataclass
@@ -33,9 +37,12 @@ class Sampling:
     top_p: Float32[Array, " seqs"]
     min_p: Float32[Array, " seqs"]
     seed: UInt32[Array, "seqs 2"]
+    suppressed: tuple[int, ...] = field(default=(), metadata={"static": True})  # ids, for all rows
 
     @classmethod
-    def of(cls, params: Sequence[SamplingParams], size: int) -> Self:
+    def of(
+        cls, params: Sequence[SamplingParams], size: int, suppressed: tuple[int, ...] = ()
+    ) -> Self:
         """Host arrays of resolved `params`, padded with greedy rows to `size`."""
         if len(params) > size:
             raise ValueError(f"{len(params)} sequences do not fit in {size} rows")
@@ -55,68 +62,117 @@ class Sampling:
             top_p=column("top_p", np.float32),
             min_p=column("min_p", np.float32),
             seed=words,
+            suppressed=suppressed,
         )
 
 
 def sample(
-    logits: Float32[Array, "seqs vocab"], sampling: Sampling, positions: Int32[Array, " seqs"]
+    logits: Logits,
+    sampling: Sampling,
+    positions: Int32[Array, " seqs"],
+    process: tuple[Bool[Array, ""], Callable[[Logits], Logits]] | None = None,
 ) -> Int32[Array, " seqs"]:
-    """A token for each row, which depends on that row's logits, settings and position alone."""
-    # Outside the branch, so that no device can skip a collective that another waits in.
+    """A token for each row, which depends on that row's logits, settings and position alone.
+
+    `process` is whether any row has logits processors, and the function that applies them.
+    """
+    # Outside the branches, so that no device can skip a collective that another waits in.
     sampling = replace(sampling, seed=sharding.broadcast(sampling.seed))
-    return lax.cond(
-        sampling.temperature.any(),
-        lambda: jax.vmap(_sample_row)(logits, sampling, positions),
-        lambda: greedy(logits),
-    )
+
+    def allowed(logits: Logits) -> Logits:
+        for token in sampling.suppressed:
+            logits = jnp.where(jnp.arange(logits.shape[1]) == token, -jnp.inf, logits)
+        return logits
+
+    def draw() -> Int32[Array, " seqs"]:
+        own = allowed(lax.cond(*process, lambda x: x, logits) if process else logits)
+        return jax.vmap(_draw)(own, _cutoffs(own, sampling), sampling, positions)
+
+    draws = sampling.temperature.any() | (process[0] if process else False)
+    return lax.cond(draws, draw, lambda: greedy(allowed(logits)))
 
 
-def greedy(logits: Float32[Array, "seqs vocab"]) -> Int32[Array, " seqs"]:
+def greedy(logits: Logits) -> Int32[Array, " seqs"]:
     return lax.argmax(logits, 1, jnp.int32)
 
 
-def top_logprobs(
-    logprobs: Float32[Array, "seqs vocab"], k: int
-) -> tuple[Float32[Array, "seqs k"], Int32[Array, "seqs k"]]:
+def top_k(logits: Logits, k: int) -> tuple[Float32[Array, "seqs k"], Int32[Array, "seqs k"]]:
     """What `lax.top_k` gives, from two short sorts: the best k lie in the k best blocks."""
-    seqs, vocab = logprobs.shape
-    padded = jnp.pad(logprobs, ((0, 0), (0, -vocab % _BLOCK)), constant_values=-jnp.inf)
+    seqs, vocab = logits.shape
+    padded = jnp.pad(logits, ((0, 0), (0, -vocab % _BLOCK)), constant_values=-jnp.inf)
     blocks = padded.reshape(seqs, -1, _BLOCK)
     _, best = lax.top_k(blocks.max(axis=-1), min(k, blocks.shape[1]))
     best = jnp.sort(best)  # so that a tie goes to the lower id, and never to padding
     candidates = jnp.take_along_axis(blocks, best[..., None], axis=1)
-    values, places = lax.top_k(lax.collapse(candidates, 1), k)
+    values, places = lax.top_k(lax.collapse(candidates, 1), min(k, vocab))
     return values, jnp.take_along_axis(best, places // _BLOCK, axis=1) * _BLOCK + places % _BLOCK
 
 
-def _sample_row(
-    logits: Float32[Array, " vocab"], row: Sampling, position: Int32[Array, ""]
+def _draw(
+    logits: Float32[Array, " vocab"],
+    cutoff: UInt32[Array, ""],
+    row: Sampling,
+    position: Int32[Array, ""],
 ) -> Int32[Array, ""]:
-    cold = row.temperature < jnp.finfo(jnp.float32).tiny
-    # With the maximum at 0, a tiny temperature can overflow only to -inf, which is harmless.
-    scaled = (logits - logits.max()) / jnp.where(cold, 1, row.temperature)
+    scaled = _scaled(logits, logits.max(), row)
     key = jax.random.fold_in(jax.random.wrap_key_data(row.seed, impl="threefry2x32"), position)
     # The default noise ends near 16, which would never draw a token rarer than about 1e-8.
     noise = jax.random.gumbel(key, logits.shape, jnp.float32, mode="high")
-    perturbed = jnp.where(_kept(logits, jnp.exp(scaled), row), scaled + noise, -jnp.inf)
-    return lax.argmax(jnp.where(cold, logits, perturbed), 0, jnp.int32)
+    kept = (_ordered_bits(logits) >= cutoff) & (jnp.exp(scaled) >= row.min_p)
+    perturbed = jnp.where(kept, scaled + noise, -jnp.inf)
+    return lax.argmax(jnp.where(_is_greedy(row), logits, perturbed), 0, jnp.int32)
 
 
-def _kept(
-    logits: Float32[Array, " vocab"], odds: Float32[Array, " vocab"], row: Sampling
-) -> Bool[Array, " vocab"]:
-    """What passes top-k, then top-p, then min-p. `odds` are against the likeliest token.
+def _is_greedy(sampling: Sampling) -> Bool[Array, "*seqs"]:
+    return sampling.temperature < jnp.finfo(jnp.float32).tiny
 
-    Tokens with equal logits pass or fail together.
+
+def _scaled(logits: Float32[Array, " n"], highest: Array, row: Sampling) -> Float32[Array, " n"]:
+    """With the maximum at 0, a tiny temperature can overflow only to -inf, which is harmless."""
+    return (logits - highest) / jnp.where(_is_greedy(row), 1, row.temperature)
+
+
+def _cutoffs(logits: Logits, sampling: Sampling) -> UInt32[Array, " seqs"]:
+    """The `_ordered_bits` of each row's lowest logit that passes top-k and then top-p.
+
+    Tokens with equal logits pass or fail together. A row's own settings choose its method.
     """
+    filtered = ~_is_greedy(sampling) & ((sampling.top_k > 0) | (sampling.top_p < 1))
+    short = (sampling.top_k > 0) & (sampling.top_k <= _SHORTLIST)
+    none = jnp.zeros(len(logits), jnp.uint32)
+
+    def where(rows: Bool[Array, " seqs"], method: Callable[[], Array]) -> UInt32[Array, " seqs"]:
+        return jnp.where(rows, lax.cond(rows.any(), method, lambda: none), none)
+
+    def listed() -> UInt32[Array, " seqs"]:
+        return jax.vmap(_cutoff_in_shortlist)(logits, top_k(logits, _SHORTLIST)[0], sampling)
+
+    def searched() -> UInt32[Array, " seqs"]:
+        return jax.vmap(_cutoff_by_search)(logits, sampling)
+
+    return where(filtered & short, listed) | where(filtered & ~short, searched)
+
+
+def _cutoff_in_shortlist(
+    logits: Float32[Array, " vocab"], best: Float32[Array, " shortlist"], row: Sampling
+) -> UInt32[Array, ""]:
+    kth = best[jnp.clip(row.top_k, 1, len(best)) - 1]
+    odds = jnp.exp(_scaled(jnp.append(best, kth), best[0], row))
+    # Ties with the kth logit count towards top-p's total, and may lie beyond the shortlist.
+    total = odds[:-1].sum(where=best > kth) + odds[-1] * (logits == kth).sum(dtype=jnp.int32)
+    enough = (odds[:-1].cumsum() >= row.top_p * total) & (row.top_p < 1)
+    return _ordered_bits(jnp.where(enough, best, -jnp.inf).max().clip(kth))
+
+
+def _cutoff_by_search(logits: Float32[Array, " vocab"], row: Sampling) -> UInt32[Array, ""]:
     ranks = _ordered_bits(logits)
-    top_k = _threshold(ranks, jnp.ones(ranks.shape, jnp.int32), row.top_k)
-    in_top_k = (ranks >= top_k) | (row.top_k < 1)
-    mass = jnp.where(in_top_k, odds, 0)
+    kth = jnp.where(
+        row.top_k > 0, _threshold(ranks, jnp.ones(ranks.shape, jnp.int32), row.top_k), 0
+    )
+    mass = jnp.where(ranks >= kth, jnp.exp(_scaled(logits, logits.max(), row)), 0)
     # The likeliest token has a mass of 1 and always stays.
-    top_p = _threshold(ranks, mass, jnp.maximum(row.top_p * mass.sum(), 1))
-    in_top_p = (ranks >= top_p) | (row.top_p >= 1)
-    return in_top_k & in_top_p & (odds >= row.min_p)
+    nucleus = _threshold(ranks, mass, jnp.maximum(row.top_p * mass.sum(), 1))
+    return jnp.where(row.top_p < 1, jnp.maximum(kth, nucleus), kth)
 
 
 def _ordered_bits(x: Float32[Array, " vocab"]) -> UInt32[Array, " vocab"]:

@@ -1,7 +1,7 @@
 """Prompts and their settings, checked for the `LLM` and the functional interface alike."""
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
@@ -16,8 +16,6 @@ from gemma4_yoco.sampling.params import GenerationDefaults, SamplingParams
 
 
 def token_ids(prompt: Any, vocab_size: int, label: str = "the prompt") -> Int[np.ndarray, " n"]:
-    if isinstance(prompt, Mapping) and "multi_modal_data" in prompt:
-        raise PromptError(f"{label} has an image or audio, but this engine is text-only")
     try:
         ids = np.asarray(prompt)
     except ValueError:  # ragged
@@ -43,8 +41,13 @@ def params_for(
     each = params if isinstance(params, Sequence) else [params or SamplingParams()] * prompts
     if len(each) != prompts or not all(isinstance(p, SamplingParams) for p in each):
         raise SettingError(f"give one SamplingParams, or one for each of the {prompts} prompts")
-    if (highest := max((i for p in each for i in p.stop_token_ids), default=0)) >= vocab_size:
-        raise SettingError(f"stop id {highest} is outside the vocabulary's 0 to {vocab_size - 1}")
+    for what, ids in (("stop id", "stop_token_ids"), ("logit_bias id", "logit_bias")):
+        if (
+            highest := max((i for p in each for i in getattr(p, ids) or ()), default=0)
+        ) >= vocab_size:
+            raise SettingError(
+                f"{what} {highest} is outside the vocabulary's 0 to {vocab_size - 1}"
+            )
     return [p.resolved(defaults) for p in each]
 
 

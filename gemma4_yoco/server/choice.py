@@ -39,7 +39,7 @@ class Choice:
     params: SamplingParams
     stream: TextStream
     constraint: Constraint | None = None
-    prompt_logprobs: bool = False
+    cache_salt: str | None = None
     empty: bool = False  # for max_tokens=0: the engine's one token is dropped
     call_reader: CallReader | None = None
     answer_is_call: bool = False
@@ -49,6 +49,10 @@ class Choice:
     prompt_tokens: list[Token] = field(default_factory=list, init=False)
     generated: int = field(default=0, init=False)
     _called: bool = field(default=False, init=False)
+
+    @property
+    def prompt_logprobs(self) -> bool:
+        return self.params.prompt_logprobs is not None
 
     def push(self, token: Token) -> Piece:
         if self.empty:

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -40,13 +41,13 @@ class CompletionJob(Job):
             most = _DEFAULT_MAX_TOKENS if request.max_tokens is None else request.max_tokens
             for number in range(request.n):
                 params = request.sampling(number, min(most, room) or 1, request.logprobs)
+                params = replace(params, prompt_logprobs=request.logprobs if request.echo else None)
                 stop, skip = tuple(params.stop), params.skip_special_tokens
                 choice = Choice(
                     ids,
                     params,
                     TextStream(served.tokenizer, ids, stop, skip, split_reasoning=False),
                     constraint and constraint.copy(),
-                    prompt_logprobs=request.echo and request.logprobs is not None,
                     empty=not most,
                 )
                 self.choices.append(choice)

@@ -7,7 +7,10 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 
+import numpy as np
+
 from gemma4_yoco.engine.async_engine import AsyncEngine, Request, Token
+from gemma4_yoco.engine.inputs import Prompt
 from gemma4_yoco.server.choice import Choice, Piece
 from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.server.metrics import Metrics
@@ -106,12 +109,12 @@ class Ticket:
         self._choices, self._places = choices, len(choices)
         for index, choice in enumerate(choices):
             request = Request(
-                choice.prompt,
+                Prompt(np.array(choice.prompt), choice.cache_salt),
                 choice.params,
                 partial(_post_token, dispatcher, self._inbox, index),
                 on_error=partial(dispatcher.post, self._inbox),
                 constraint=choice.constraint,
-                prompt_logprobs=choice.prompt_logprobs,
+                client=self,
             )
             dispatcher.engine.submit(request)
             self._live[index] = request
@@ -130,7 +133,7 @@ class Ticket:
                 began[index] = now
                 metrics.first_token.observe(now - self._arrival)
                 choice.cached_tokens = request.cached_tokens
-                choice.prompt_tokens = request.prompt_tokens if choice.prompt_logprobs else []
+                choice.prompt_tokens = request.prompt_tokens
             piece = choice.push(token)
             if piece.finish_reason:
                 self._dispatcher.engine.cancel(self._live.pop(index))

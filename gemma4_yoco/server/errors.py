@@ -5,7 +5,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from gemma4_yoco.errors import InputError
+from gemma4_yoco.errors import InputError, NonFiniteError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -40,6 +40,8 @@ def as_api_error(error: BaseException) -> ApiError:
     match error:
         case ApiError():
             return error
+        case NonFiniteError():
+            return ApiError(str(error), status=500)
         case InputError():
             return ApiError(str(error))
         case ClientDisconnect():

@@ -7,11 +7,13 @@ and a draft is accepted with the probability that the target gives it, which is 
 A rejected draft's keys and values lie past the sequence's length, where the next step writes.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from gemma4_yoco.models import forward
 from gemma4_yoco.models.model import Model
@@ -22,7 +24,7 @@ from pallas_kernels import Backend
 
 
 class TokenState(NamedTuple):
-    """What drafters go by. A sequence's newest token, at `lengths`, has not been fed yet."""
+    """What drafters go by. A sequence's newest token, at `lengths`, has no KV yet."""
 
     tokens: Int[Array, "seqs width"]
     lengths: Int[Array, " seqs"]
@@ -51,8 +53,12 @@ def speculate(
     *,
     k: int,
     backend: Backend,
+    process: tuple[Bool[Array, ""], Callable[[Array, Array], Array]] | None = None,
 ) -> tuple[Verdict, Cache]:
-    """Feeds each sequence `room` tokens at most. No assistant means n-grams."""
+    """Computes at most `room` tokens of each sequence. No assistant means n-grams.
+
+    `process` is as for `sample`, but its function takes the drafts before the logits.
+    """
     seqs, counts = len(room), jnp.clip(room, 0, k + 1)
     if assistant is None:
         drafts = jax.vmap(look_up, (0, 0, None))(state.tokens, state.lengths, k)
@@ -60,18 +66,19 @@ def speculate(
         drafter: Any = assistant.decoder
         inputs = state.newest, state.hidden, state.lengths, counts > 0
         drafts, _ = drafter(model.decoder.vocabulary, cache, tables, *inputs, k, backend)
-    fed = jnp.concatenate([state.newest[:, None], drafts], axis=1)
+    queries = jnp.concatenate([state.newest[:, None], drafts], axis=1)
 
-    batch = forward.packed(fed, counts, state.lengths + counts, tables)
+    batch = forward.packed(queries, counts, state.lengths + counts, tables)
     states, cache = forward.self_decoder(model, cache, batch, backend=backend)
     states = forward.cross_decoder(model, states, cache, batch, backend=backend)
     hidden = forward.last(states)[batch.query_starts[:-1, None] + jnp.arange(k + 1)]
-    logits = model.decoder.vocabulary.logits(hidden.reshape(fed.size, -1))
+    logits = model.decoder.vocabulary.logits(hidden.reshape(queries.size, -1))
 
     positions = state.lengths[:, None] + 1 + jnp.arange(k + 1)
     by_row = jax.tree.map(lambda x: jnp.repeat(x, k + 1, axis=0), sampling)
-    tokens = sample(logits, by_row, positions.ravel()).reshape(fed.shape)
-    logits = logits.reshape(*fed.shape, -1)
+    with_drafts = process and (process[0], partial(process[1], drafts))
+    tokens = sample(logits, by_row, positions.ravel(), with_drafts).reshape(queries.shape)
+    logits = logits.reshape(*queries.shape, -1)
     accepted = jnp.minimum(num_accepted(drafts, tokens), jnp.maximum(counts - 1, 0))
     return Verdict(tokens, accepted, logits, hidden[jnp.arange(seqs), accepted]), cache
 

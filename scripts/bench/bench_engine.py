@@ -61,7 +61,7 @@ def greedy(tokens: int) -> SamplingParams:
 
 
 def prompts_for(llm: LLM, count: int, length: int) -> np.ndarray:
-    return rng.integers(llm._model.config.vocab_size, size=(count, length))
+    return rng.integers(llm.model.config.vocab_size, size=(count, length))
 
 
 def timed(call: Callable[[], Any]) -> float:
@@ -95,7 +95,7 @@ def compare_times(measures: dict[str, Callable[[], float]], laps: int) -> dict[s
 
 def serve_all(llm: LLM, prompts: np.ndarray, tokens: int) -> list[Timing]:
     """Every request is there from the start, so each run takes the same steps."""
-    service, times = AsyncEngine(llm), [[] for _ in prompts]
+    service, times = AsyncEngine(llm.engine, llm.inputs), [[] for _ in prompts]
     ended, errors = threading.Semaphore(0), []
 
     def on_token(own: list[float], token: Token) -> None:
@@ -165,7 +165,7 @@ def overhead(args: argparse.Namespace) -> Results:
         # Both lengths fall in one bucket, so they run one program.
         more, fewer = 2 * tokens, tokens + 1
         long, short = (
-            timed(partial(generate, llm._model, prompts, greedy(n))) for n in (more, fewer)
+            timed(partial(generate, llm.model, prompts, greedy(n))) for n in (more, fewer)
         )
         return (long - short) / (more - fewer)
 
@@ -233,7 +233,7 @@ def host_prefix(args: argparse.Namespace) -> Results:
     sizes = sizes_of(args)
     settings = {"max_model_len": sizes.prefix + 32, "max_batch_tokens": sizes.chunk}
     llm = LLM(sizes.model, **settings, max_num_seqs=1, host_cache_bytes=16 * sizes.moved_bytes)
-    runner, made = llm._engine.runner, []
+    runner, made = llm.engine.runner, []
     transfer = runner.transfer
     runner.transfer = lambda transfers: made.extend(transfers) or transfer(transfers)
 
@@ -244,7 +244,7 @@ def host_prefix(args: argparse.Namespace) -> Results:
         [completion] = llm.generate(prompt, greedy(1))
         seconds = time.perf_counter() - start
         pages = sum((each.targets >= 0).sum() for each in made if isinstance(each, Restore))
-        if completion.cached_tokens != cached or pages * llm._engine.geometry.page_size < cached:
+        if completion.cached_tokens != cached or pages * llm.engine.geometry.page_size < cached:
             raise AssertionError(
                 f"{completion.cached_tokens} cached tokens, {pages} pages restored"
             )

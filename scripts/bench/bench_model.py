@@ -141,10 +141,10 @@ def compiled(args: argparse.Namespace) -> Results:
 def start_once(args: argparse.Namespace, cache: str, serving: bool) -> float:
     jax.config.update("jax_compilation_cache_dir", cache)
     llm = LLM(model_of(args, "E4B"), **(TINY if args.tiny else {}))
-    jax.block_until_ready(llm._model)
+    jax.block_until_ready(llm.model)
     start = time.perf_counter()
     if serving:
-        AsyncEngine(llm).warm_up()
+        AsyncEngine(llm.engine, llm.inputs).warm_up()
     else:
         llm.generate(range(2, 34 if args.tiny else 1026), SamplingParams(max_tokens=1))
     return time.perf_counter() - start

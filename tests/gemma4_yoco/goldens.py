@@ -69,7 +69,7 @@ def poisoned(llm):
     def nan(pool):  # a state pool is raw words, which with every bit set are NaN in any float dtype
         return jnp.full_like(pool, np.uint32(2**32 - 1) if pool.dtype == np.uint32 else jnp.nan)
 
-    runner = llm._engine.runner
+    runner = llm.engine.runner
     runner.cache = jax.tree.map(nan, runner.cache)
     return llm
 

@@ -61,7 +61,7 @@ def test_bfloat16_logits_are_as_close_to_float32_as_transformers_own(name, monke
     # Through all 24 of Qwen's random layers, transformers' own error is too large to judge by.
     shorten("Qwen3.5-0.8B", 8, monkeypatch)
     llm = LLM(name, **SETTINGS)
-    rng, config = np.random.default_rng(0), llm._model.config
+    rng, config = np.random.default_rng(0), llm.model.config
     prompts = [rng.integers(config.vocab_size, size=length) for length in LENGTHS]
     params = SamplingParams(max_tokens=STEPS, temperature=1, seed=0, ignore_eos=True, logprobs=0)
     completions = llm.generate(prompts, params)
@@ -153,7 +153,7 @@ def test_jitted_generate_and_llm_agree_with_the_xla_backend(layout, page_size):
     params = SamplingParams(max_tokens=40, temperature=1, seed=0, ignore_eos=True, logprobs=0)
     settings = {"kv_layout": layout, "page_size": page_size, "max_batch_tokens": 256}
     llm = LLM("random:tiny", dtype="bfloat16", attention="mosaic", **settings)
-    out = gemma4_yoco.generate(llm._model, prompts, params, attention="mosaic", **settings)
+    out = gemma4_yoco.generate(llm.model, prompts, params, attention="mosaic", **settings)
     jitted = np.asarray(out.tokens).tolist(), out.logprobs
     assert_scored_as_on_xla(prompts, jitted, result_of(llm.generate(prompts, params)))
 
@@ -163,7 +163,7 @@ def test_multi_step_drafts_agree_with_the_xla_backend(draft):
     prompts = [np.random.default_rng(0).integers(512, size=length) for length in (300, 1, 77)]
     params = SamplingParams(max_tokens=100, temperature=0, ignore_eos=True, logprobs=0)
     llm = LLM("random:tiny", **SETTINGS, draft=draft, num_draft_tokens=3)
-    assert llm._engine.limits.decode_steps > 1
+    assert llm.engine.limits.decode_steps > 1
     completions = llm.generate(prompts, params)
     if draft == "ngram":  # a random model repeats itself, but a random assistant is seldom right
         assert any(1.2 < completion.accepted_length < 4 for completion in completions)

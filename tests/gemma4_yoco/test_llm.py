@@ -40,7 +40,7 @@ def bare():
 def llm(bare):
     """The same weights and programs, with a tokenizer of bytes."""
     llm = LLM(bare, **SETTINGS)
-    llm._tokenizer = load_tokenizer(None, None)
+    llm.inputs = replace(llm.inputs, tokenizer=load_tokenizer(None, None))
     return llm
 
 
@@ -65,7 +65,7 @@ def test_text_and_conversations_get_exactly_one_bos(llm):
     completions = llm.generate(["a", "<bos>a"], GREEDY) + llm.chat([hi, hi], GREEDY)
     for completion in completions:
         assert completion.prompt_token_ids[0] == 2 and completion.prompt_token_ids.count(2) == 1
-        assert completion.text == llm._tokenizer.decode(completion.token_ids)
+        assert completion.text == llm.inputs.tokenizer.decode(completion.token_ids)
     assert tokens(llm.chat(hi, GREEDY)) == tokens(completions[2:3])
 
 
@@ -80,7 +80,7 @@ def test_each_prompt_has_its_own_settings_and_end(llm):
     one, stopped, whole, longest = llm.generate(PROMPTS, params)
     assert (one.token_ids, one.finish_reason, one.logprobs) == ([ALL[0].greedy[0]], "length", None)
     assert (stopped.token_ids, stopped.finish_reason) == (ANSWER[: ANSWER.index(stop) + 1], "stop")
-    assert stopped.text == llm._tokenizer.decode(stopped.token_ids[:-1])
+    assert stopped.text == llm.inputs.tokenizer.decode(stopped.token_ids[:-1])
     assert [len(top) for top in stopped.top_logprobs] == [2] * len(stopped.token_ids)
     assert (whole.token_ids, whole.top_logprobs) == (ALL[2].greedy.tolist(), [{}] * 12)
     assert longest.token_ids[:12] == ALL[3].greedy.tolist()
@@ -119,7 +119,7 @@ def test_a_seed_gives_the_same_tokens_alone_in_a_batch_and_from_the_jitted_gener
     greedy, seeded, *others = tokens(llm.generate([PROMPT] * 5, params))
     assert (greedy, seeded) == (ANSWER, alone.token_ids)
     assert len({tuple(each) for each in (greedy, seeded, *others)}) == 5
-    assert generate(llm._model, [PROMPT], DRAWN).tokens.tolist() == [alone.token_ids]
+    assert generate(llm.model, [PROMPT], DRAWN).tokens.tolist() == [alone.token_ids]
     # Log-probabilities are the model's own, whatever the temperature.
     assert_close(llm.score(PROMPT + alone.token_ids, start=len(PROMPT)), [alone.logprobs])
 
@@ -135,12 +135,12 @@ def test_score_and_next_logprobs_give_the_rows_asked_for(llm):
 @pytest.mark.slow
 def test_prompts_queue_for_a_pool_that_holds_one_and_leave_nothing_to_the_next(bare):
     settings = SETTINGS | {"max_model_len": 113, "page_size": 2}
-    geometry = replace(bare._engine.geometry, page_size=2)
+    geometry = replace(bare.engine.geometry, page_size=2)
     least = memory.bytes_needed(geometry, 113, 1, 16)
     with pytest.raises(InputError, match="too small"):
         LLM(bare, kv_cache_bytes=least - 1, **settings)
     llm = LLM(bare, kv_cache_bytes=least, **settings)
-    runner, order = llm._engine.runner, [ALL[i] for i in (3, 0, 3, 2, 2, 0, 1, 3, 0)]
+    runner, order = llm.engine.runner, [ALL[i] for i in (3, 0, 3, 2, 2, 0, 1, 3, 0)]
     assert runner.cache.nbytes == least
     runner.cache = jax.tree.map(lambda pool: jnp.full_like(pool, jnp.nan), runner.cache)
     completions = llm.generate([golden.prompt for golden in order], GREEDY)
@@ -157,7 +157,7 @@ def test_decode_as_one_program_gives_the_same_tokens(bare, monkeypatch, decode_s
         [ours], [theirs] = llm.generate(PROMPT, params), bare.generate(PROMPT, params)
         assert ours.token_ids == theirs.token_ids
         assert_close(ours.logprobs, theirs.logprobs)
-    assert step_fns.decode_step in {key[0] for key in llm._engine.runner.programs._compiled}
+    assert step_fns.decode_step in {key[0] for key in llm.engine.runner.executables.ready}
 
 
 def test_64_bit_mode_changes_no_drawn_token(bare, monkeypatch):
@@ -206,7 +206,7 @@ def test_new_lengths_and_settings_compile_nothing(bare, compilations):
         (lambda llm: llm.generate([1], {"max_tokens": 1}), "one SamplingParams"),
         (lambda llm: llm.generate([1], on_text=True), "on_text"),
         (lambda llm: generate(llm, [[1]]), "from load"),
-        (lambda llm: generate(llm._model, [[1]], key=0), "jax.random.key"),
+        (lambda llm: generate(llm.model, [[1]], key=0), "jax.random.key"),
         (lambda llm: llm.score([1, 2], start=0), "start"),
         (lambda llm: llm.score([1, 2], start=3), "start is 3"),
         (lambda llm: llm.score([1, 2], start=[1, 1]), "one start"),
@@ -255,7 +255,7 @@ def test_a_bad_setting_is_refused_before_a_weight_is_read(settings, cause, monke
 
 
 def test_weights_that_cannot_fit_are_refused_whatever_the_cache(monkeypatch):
-    monkeypatch.setattr(device, "free_device_bytes", lambda mesh: 1000)
+    monkeypatch.setattr(device, "host_bytes", lambda: 1000)
     for budget in (None, 2**20):
         with pytest.raises(InputError, match="the weights take"):
             LLM(GOLDENS / NAME, kv_cache_bytes=budget)
@@ -310,12 +310,18 @@ def test_a_program_that_fails_to_compile_fails_warm_up_and_is_tried_again(bare, 
     with monkeypatch.context() as patch:
         patch.setattr(jax.stages.Lowered, "compile", lambda _: 1 / 0)
         with pytest.raises(ZeroDivisionError):
-            AsyncEngine(llm).warm_up()
+            AsyncEngine(llm.engine, llm.inputs).warm_up()
+    assert_works(llm)
+
+
+def test_a_program_that_was_not_declared_compiles_when_it_is_needed(bare, monkeypatch):
+    llm = LLM(bare, **SETTINGS)
+    monkeypatch.setattr(llm.engine.runner, "precompile", lambda pipelines: None)
     assert_works(llm)
 
 
 def test_a_cache_lost_to_an_interrupt_is_made_anew(llm):
-    jax.tree.leaves(llm._engine.runner.cache)[0].delete()
+    jax.tree.leaves(llm.engine.runner.cache)[0].delete()
     assert_works(llm)
 
 
@@ -382,3 +388,25 @@ def test_programs_are_kept_in_the_users_cache_folder_if_it_can_be_written(tmp_pa
     )
     assert result.stdout == "512\n", result.stderr
     assert any(home.glob("gemma4-yoco/xla/*")) == writable
+
+
+def test_each_of_n_choices_draws_with_its_own_seed_and_they_share_the_prompt(llm):
+    prompt = [7, *PROMPTS[2]]
+    [completion] = llm.generate(prompt, replace(DRAWN, n=3))
+    assert [choice.cached_tokens for choice in completion.outputs] == [0, 32, 32]
+    alone = llm.generate([prompt] * 3, [replace(DRAWN, seed=7 + i) for i in range(3)])
+    assert tokens(completion.outputs) == tokens(alone)
+
+
+def test_a_salted_prompt_shares_no_page_with_an_unsalted_one(llm):
+    prompt, salted = [8, *PROMPTS[2]], {"prompt_token_ids": [8, *PROMPTS[2]], "cache_salt": "a"}
+    hits = [llm.generate(each, GREEDY)[0].cached_tokens for each in (prompt, salted, salted)]
+    assert hits == [0, 0, 32]
+
+
+def test_prompt_logprobs_are_those_of_score(llm):
+    [completion] = llm.generate(PROMPT, replace(GREEDY, prompt_logprobs=2))
+    first, *others = completion.prompt_logprobs
+    assert first is None and all(2 <= len(top) <= 3 for top in others)
+    own = [top[token] for top, token in zip(others, PROMPT[1:], strict=True)]
+    assert_close(own, GOLDEN.prompt_logprobs)

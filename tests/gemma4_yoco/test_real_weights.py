@@ -46,7 +46,7 @@ def llm(golden):
 def assert_continues_alike(llm, case):
     ids, top = case["input_ids"], case["final_logits_last_pos_top8"]
     [hidden] = llm.hidden_states(ids, [-1], start=len(ids) - 1)
-    [logits] = np.asarray(llm._model.decoder.vocabulary.logits(hidden[0]))
+    [logits] = np.asarray(llm.model.decoder.vocabulary.logits(hidden[0]))
     assert_close(logits[top["indices"]], top["values"])
     assert_close(np.sort(logits)[:-9:-1], top["values"])
     params = SamplingParams(max_tokens=len(case["greedy_tokens"]), temperature=0, ignore_eos=True)

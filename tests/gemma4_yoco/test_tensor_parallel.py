@@ -48,7 +48,7 @@ def test_the_engine_drafts_offloads_and_scores_on_two_devices():
     )
     [first] = llm.generate([golden.prompt], GREEDY)
     llm.generate([np.roll(golden.prompt, i) for i in range(1, 4)], GREEDY)
-    assert llm._engine.limits.pages["global"] < 3 * 7  # so the first's pages have left the device
+    assert llm.engine.limits.pages["global"] < 3 * 7  # so the first's pages have left the device
     [again] = llm.generate([golden.prompt], GREEDY)
     assert again.cached_tokens == 96
     for completion in (first, again):

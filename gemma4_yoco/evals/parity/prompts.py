@@ -17,12 +17,12 @@ _GOODS = ("maps", "lamps", "goats", "clocks", "barrels", "violins", "ladders", "
 
 
 def builtin_prompts(engines: Engines, steps: int) -> Prompts:
-    page, chunk = engines.arguments.get("page_size", 16), engines.max_batch_tokens
+    page, chunk = engines.config.geometry.page_size, engines.config.max_batch_tokens
     windows = [group.window for group in engines.checkpoint.config.cache_groups if group.window]
     lengths = {1, page + 1, chunk, chunk + 1, 2 * chunk + 3}
     for window in windows:  # the first leaves its window while it decodes
         lengths |= {max(window - steps // 2, 1), window, window + 1, 3 * window + 5}
-    longest = max(engines.max_model_len - steps, 1)
+    longest = max(engines.inputs.max_model_len - steps, 1)
     prompts: Prompts = {}
     for length in sorted({min(length, longest) for length in lengths}):
         name = f"built-in {len(prompts) + 1}"
@@ -64,7 +64,7 @@ def _prompt(where: str, value: Any, engines: Engines) -> Any:
 def _filler(engines: Engines, length: int) -> list[int]:
     """Text that never repeats, since a repeat could hide a read of the wrong place."""
     rng = random.Random(length)
-    if not engines.reads_text:
+    if engines.inputs.tokenizer is None:
         return rng.choices(range(engines.checkpoint.config.vocab_size), k=length)
     sentences = (
         f"In {rng.randrange(1500, 2000)} a {rng.choice(_TRADES)} from {rng.choice(_TOWNS)} "

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from gemma4_yoco.errors import SettingError
+from gemma4_yoco.errors import NonFiniteError, SettingError
 from gemma4_yoco.evals.engines import Engines, Setting
 from gemma4_yoco.evals.parity import baselines
 from gemma4_yoco.evals.parity.baselines import Trace
@@ -51,7 +51,7 @@ def run(
     else:
         tolerances = [FLOAT32_TOLERANCE if tolerance is None else tolerance] * len(ids)
 
-    seqs = min(len(ids), engines.max_num_seqs)
+    seqs = min(len(ids), engines.config.max_num_seqs)
     llms = engines.load(settings, max(map(len, ids)) + steps, max_num_seqs=seqs)
     say(f"Checking {len(settings)} settings")
     with ThreadPoolExecutor(_AT_ONCE) as pool:
@@ -80,11 +80,14 @@ def check(
     llm: LLM, prompts: list[list[int]], traces: list[Trace], tolerances: list[float]
 ) -> list[Verdict]:
     """Prefill gathers several rows of a prompt; generating gathers one, and then decodes."""
-    prefilled = baselines.follow(llm, prompts, [trace.tokens for trace in traces])
     params = SamplingParams(
         max_tokens=len(traces[0].tokens), temperature=0, ignore_eos=True, logprobs=MAX_LOGPROBS
     )
-    return list(map(judge, traces, prefilled, llm.generate(prompts, params), tolerances))
+    try:
+        prefilled = baselines.follow(llm, prompts, [trace.tokens for trace in traces])
+        return list(map(judge, traces, prefilled, llm.generate(prompts, params), tolerances))
+    except NonFiniteError:  # where the baseline's were finite
+        return [Verdict("fault", None, None, math.nan, math.nan, limit) for limit in tolerances]
 
 
 def _finite(value: Any) -> Any:

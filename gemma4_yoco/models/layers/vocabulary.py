@@ -59,4 +59,6 @@ class Vocabulary(nnx.Module):
             # For one row and a float32 result, XLA would make a float32 copy of the matrix.
             x = jnp.pad(x, ((0, 7), (0, 0)))
         logits = sharding.all_gather(matmul(x, weight[...], jnp.float32)[: len(hidden)])
-        return logits if (cap := self.logit_cap) is None else cap * jnp.tanh(logits / cap)
+        capped = logits if (cap := self.logit_cap) is None else cap * jnp.tanh(logits / cap)
+        # The cap, or the softmax, would hide an infinity. A NaN reaches every log-probability.
+        return jnp.where(jnp.isinf(logits), jnp.nan, capped)

@@ -76,11 +76,11 @@ def test_a_rehearsal_compiles_all_that_its_calls_need():
     llm = LLM("random:tiny", max_model_len=64, max_num_seqs=2, prefix_cache=False)
     candidate, calls = candidates.ours(llm, "page-major", True), [(1, 5, 1), (2, 12, 3)]
     candidate.precompile(calls)
-    count = len(llm._engine.runner.programs)
+    count = len(llm.engine.runner.executables.ready)
     for batch, length, tokens in calls:
         completions = candidate.generate(np.ones((batch, length), int), tokens)
         assert [len(c.token_ids) for c in completions] == [tokens] * batch
-    assert len(llm._engine.runner.programs) == count
+    assert len(llm.engine.runner.executables.ready) == count
 
 
 def test_each_rival_follows_each_other_one_equally_often():

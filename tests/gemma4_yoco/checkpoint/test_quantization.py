@@ -65,12 +65,12 @@ def test_weights_are_quantised_a_block_at_a_time(monkeypatch):
 
 def test_a_model_that_fits_only_in_fp8_is_refused_with_that_advice(monkeypatch):
     size = weight_bytes(open_checkpoint(GOLDENS / "llama3").config, "float32")
-    monkeypatch.setattr(device, "free_device_bytes", lambda *_: size)
+    monkeypatch.setattr(device, "host_bytes", lambda: size)
     for opener in (load, LLM):
         with pytest.raises(SettingError, match=r'the weights take .* quantization="fp8"'):
             opener(GOLDENS / "llama3", dtype="float32")
     llm = LLM(GOLDENS / "llama3", dtype="float32", quantization="fp8")
-    assert llm._model.nbytes < size
+    assert llm.model.nbytes < size
 
 
 def test_other_quantisations_are_refused():

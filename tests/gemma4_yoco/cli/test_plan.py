@@ -18,7 +18,7 @@ def test_e4b_on_a_gpu_matches_arithmetic_by_hand(run):
     }
     assert plan["sequence_bytes"] == 32768 * full + (512 + 16) * sliding
     assert plan["prefill_bytes"] == plan["sequence_bytes"] + 8192 * sliding
-    assert plan["kv_cache_bytes"] == 77 * GIB - plan["weight_bytes"]
+    assert plan["kv_cache_bytes"] == (72 - 3) * GIB - plan["weight_bytes"]
 
 
 def test_the_engine_has_pages_for_as_many_sequences_as_planned_and_no_more(run):
@@ -55,7 +55,10 @@ def test_weight_bytes_are_those_of_the_loaded_model(run, name):
 def test_a_model_that_does_not_fit_still_gets_its_plan(run):
     result = run("plan", "--memory", "8GiB", model=E4B)
     assert result.status == 0
-    assert all(text in result.out for text in ("40 KiB per token", "no room", " 0 fit"))
+    assert all(
+        text in result.out
+        for text in ("40 KiB per token", "no room", " 0 fit", "--quantization fp8")
+    )
 
 
 @pytest.mark.parametrize(
@@ -74,3 +77,13 @@ def test_fp8_pages_hold_nearly_twice_the_tokens(run):
     command = ("plan", "--model", "random:gemma-4-E4B", "--memory", "80GiB", "--json")
     wide, narrow = (run(*command, *more).records[0] for more in ((), ("--kv-dtype", "fp8")))
     assert 1.9 < wide["kv_bytes_per_token"] / narrow["kv_bytes_per_token"] < 2
+
+
+def test_advice_names_the_length_that_fits_and_following_it_makes_one_fit(run):
+    command = ("plan", "--model", "random:gemma-4-31B", "--memory", "79GiB", "--json")
+    [plan] = run(*command).records
+    assert plan["sequences"] == 0 and plan["longest_sequence"] > 32768
+    [advised] = run(*command, *plan["advice"][0].split()).records
+    assert (advised["sequences"], advised["advice"]) == (1, [])
+    [smaller] = run(*command, "--gpu-memory-utilization", 0.75).records
+    assert smaller["longest_sequence"] < 2048

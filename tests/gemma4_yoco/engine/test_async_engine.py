@@ -10,6 +10,7 @@ import pytest
 from gemma4_yoco import LLM, InputError, SamplingParams
 from gemma4_yoco.engine import memory
 from gemma4_yoco.engine.async_engine import AsyncEngine, Request
+from gemma4_yoco.engine.generation import GenerateTask
 from kv_layout import Geometry
 from tests.gemma4_yoco.goldens import GOLDENS, GREEDY, assert_close, goldens_of, poisoned
 
@@ -23,14 +24,14 @@ MODELS = {"llama": "layer-major", "gemma4-unshared": "page-major", "qwen3.5": "p
 def llm(request):
     settings = {"max_model_len": 116, "max_num_seqs": 4, "max_batch_tokens": 16, "page_size": 2}
     roomy = LLM(GOLDENS / request.param, dtype="float32", **settings)
-    geometry = Geometry(roomy._model.config.cache_groups, page_size=2, dtype="float32")
+    geometry = Geometry(roomy.model.config.cache_groups, page_size=2, dtype="float32")
     # Room for one long sequence or a few short ones, and for their states.
     slots = sum(4 * geometry.page_bytes(g) for g in geometry.groups if g not in geometry.kv_groups)
     settings["kv_cache_bytes"] = memory.bytes_needed(geometry, 116, 1, 16) * 5 // 4 + slots
     # Multi-step decode, as on a GPU.
     with patch.multiple(memory, _TOKENS_PER_SLOT=8, default_decode_steps=lambda *_: 3):
         llm = LLM(roomy, kv_layout=MODELS[request.param], host_cache_bytes=2**20, **settings)
-    AsyncEngine(llm).warm_up()
+    AsyncEngine(llm.engine, llm.inputs).warm_up()
     poisoned(llm)
     llm.goldens = goldens_of(request.param)
     return llm
@@ -38,8 +39,8 @@ def llm(request):
 
 @pytest.fixture
 def service(llm):
-    llm._engine.scheduler.reset()
-    service = AsyncEngine(llm)
+    llm.engine.scheduler.reset()
+    service = AsyncEngine(llm.engine, llm.inputs)
     service.start()
     yield service
     service.stop()
@@ -73,7 +74,11 @@ def ids(tokens):
 
 
 def test_random_traffic_gives_each_request_what_it_gets_alone(llm, compilations):
-    rng, engine, task = np.random.default_rng(0), llm._engine, llm._generate_task(echo=True)
+    rng, engine, task = (
+        np.random.default_rng(0),
+        llm.engine,
+        GenerateTask(llm.engine.runner, prompt_logprobs=True),
+    )
     stems, jobs = rng.integers(256, size=(3, 80)), []
     for seed in range(40):
         own = rng.integers(256, size=rng.integers(4))
@@ -83,9 +88,13 @@ def test_random_traffic_gives_each_request_what_it_gets_alone(llm, compilations)
             temperature=float(rng.choice([0, 2])),
             frequency_penalty=float(rng.choice([0, 0, 1])),
             stop_token_ids=[7, 8],
+            logit_bias={7: 3} if seed % 4 == 0 else None,
+            min_tokens=int(seed % 8 == 0),
+            logprobs=seed % 3,
+            top_k=(0, 5, 100)[seed % 3],
             seed=seed,
         )
-        jobs.append((prompt.astype(np.int32), params.resolved(llm._model.generation)))
+        jobs.append((llm.inputs.prompt(prompt), params.resolved(llm.model.generation)))
 
     def sequence(job):
         tokens = []
@@ -116,7 +125,8 @@ def test_random_traffic_gives_each_request_what_it_gets_alone(llm, compilations)
         expected = expected[: len(tokens)] if each in cancelled else expected
         assert ids(tokens) == ids(expected)
         assert_close([t.logprob for t in tokens], [t.logprob for t in expected])
-    stats = AsyncEngine(llm).stats()
+        assert [list(t.top) for t in tokens] == [list(t.top) for t in expected]
+    stats = AsyncEngine(llm.engine, llm.inputs).stats()
     assert stats.free_pages == stats.pages
     assert cancelled and stats.preemptions and stats.cached_tokens
     assert engine.scheduler.prefixes.host.nbytes
@@ -140,7 +150,7 @@ def test_prompt_logprobs_are_whole_though_the_prompt_is_cached(service, llm, com
     for golden in (*llm.goldens, llm.goldens[2]):
         ask(service, golden.prompt[:17])
         request, tokens = ask(
-            service, golden.prompt, replace(GREEDY, logprobs=3), prompt_logprobs=True
+            service, golden.prompt, replace(GREEDY, logprobs=3, prompt_logprobs=3)
         )
         assert ids(request.prompt_tokens) == golden.prompt[1:].tolist()
         assert_close([token.logprob for token in request.prompt_tokens], golden.prompt_logprobs)
@@ -199,5 +209,5 @@ def test_rows_count_as_skipped_only_with_fast_prefill(service, llm, monkeypatch)
     before = service.stats().skipped_rows
     ask(service, [3] * 40)
     assert service.stats().skipped_rows == before + 39
-    monkeypatch.setattr(llm._engine.runner, "fast_prefill", False)
+    monkeypatch.setattr(llm.engine.runner, "fast_prefill", False)
     assert service.stats().skipped_rows == 0

@@ -4,13 +4,10 @@ Where a kernel would store a token's key or a sequence's state, the simulation s
 prefix that produced it. So a stale, shared or misplaced page shows at the first read.
 """
 
-from collections import Counter, namedtuple
-from contextlib import nullcontext
+from collections import Counter
 from dataclasses import replace
-from types import SimpleNamespace
 from unittest.mock import Mock
 
-import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -26,7 +23,6 @@ from kv_layout import Geometry, Group, StateGroup
 from kv_layout.offload import Move, Offload, Restore
 
 MAX_LEN = 48
-Values = namedtuple("Values", "chosen")
 
 
 def following(prefix):
@@ -36,15 +32,14 @@ def following(prefix):
 class Device:
     """Both the runner and the task."""
 
-    kind, lost, rehearsing = None, False, False
-    programs = SimpleNamespace(rehearsal=nullcontext)
+    kind, lost = None, False
 
     def __init__(self, geometry, limits, rng):
         self.geometry, self.limits, self.rng = geometry, limits, rng
         self.pages, self.history, self.rows, self.seen = {}, {}, {}, Counter()
 
-    def understudy(self):
-        return None
+    def precompile(self, pipelines):
+        pass
 
     def transfer(self, transfers):
         for transfer in transfers:
@@ -63,19 +58,17 @@ class Device:
         return self.pages.setdefault((group, page), {})
 
     def launch(self, runner, step):
-        if runner is None:
-            return None
         self.seen[step.shape.kind] += 1
         assert step.shape in self.shapes or replace_kind(step.shape) in self.shapes
         self.seen[step.shape.kind, "multi-step"] += step.num_steps > 1
         assert step.num_steps == 1 or not any(
-            output.sequence.single_step for output in step.outputs
+            output.sequence.has_grammar for output in step.outputs
         )
         steps = [self.advance(step) for _ in range(step.num_steps)]
-        values = (
-            jax.tree.map(lambda *each: np.stack(each), *steps) if step.num_steps > 1 else steps[0]
-        )
-        return lambda: values
+        return lambda: steps
+
+    def by_step(self, step, arrays):
+        return arrays
 
     def advance(self, step):
         batch, results = step.batch, {}
@@ -99,7 +92,7 @@ class Device:
             if output.chooses:
                 self.history[output.slot] = tokens = (*tokens, following(tokens))
             new[i, : 1 + accepted], chosen.accepted[i] = tokens[-1 - accepted :], accepted
-        return Values(chosen)
+        return chosen
 
     def prefill(self, rows, batch, i):
         past, new = batch.past_lens[i], batch.tokens[slice(*batch.query_starts[i : i + 2])]
@@ -113,7 +106,8 @@ class Device:
         tokens, kind = self.history[slot][:bound], step.shape.kind
         assert step.num_steps == 1 or tokens == self.history[slot]  # none is wasted
         past, room = len(tokens) - 1, min(bound - len(tokens), self.limits.draft_tokens)
-        room = room if kind is Kind.DRAFT else 0
+        has_grammar = any(o.slot == slot and o.sequence.has_grammar for o in step.outputs)
+        room = room if kind is Kind.DRAFT and not has_grammar else 0
         accepted = int(self.rng.integers(room + 1))
         for _ in range(accepted):
             tokens = (*tokens, following(tokens))
@@ -144,8 +138,8 @@ class Device:
         sequence = output.sequence
         given = range(output.start, min(output.stop, sequence.prompt_len - 1))
         self.rows.setdefault(sequence, []).extend(given)
-        count = 1 + values.chosen.accepted[output.number] if output.chooses else 0
-        for token in values.chosen.tokens[output.number, :count]:
+        count = 1 + values.accepted[output.number] if output.chooses else 0
+        for token in values.tokens[output.number, :count]:
             sequence.append(token)
         return sequence.num_tokens > sequence.length
 
@@ -171,7 +165,7 @@ def simulate(geometry, spare, seed, **features):
         prompt[rng.integers(2 * size) :] ^= 1
         first = int(rng.integers(size)) if rng.random() < 0.2 else size - 1
         coming.append(Sequence(prompt, first, int(rng.integers(size, MAX_LEN)), first))
-        coming[-1].single_step = size % 8 == 0
+        coming[-1].has_grammar, coming[-1].client = size % 8 == 0, size % 3 or None
     sequences, cancelled = coming[:], set()
 
     def poll():
@@ -277,8 +271,8 @@ def test_the_simulation_meets_every_event(decoding, own):
     assert all(seen[event] for event in events), seen
 
 
-def engine_of(limits):
-    device = Device(geometry := geometry_of("sliding"), limits, np.random.default_rng(0))
+def engine_of(limits, kind="sliding"):
+    device = Device(geometry := geometry_of(kind), limits, np.random.default_rng(0))
     engine = Engine(device, geometry, limits, progress=False)
     device.shapes, device.max_rows = set(engine.scheduler.packer.shapes()), 1000
     return engine, device
@@ -310,3 +304,69 @@ def test_a_prompt_is_cut_so_that_little_is_padding_and_only_its_end_has_a_row(le
     steps = list(iter(scheduler.next_step, None))
     assert [step.batch.num_tokens for step in steps] == sizes
     assert [step.shape.rows for step in steps] == [0] * (len(sizes) - 1) + [1]
+
+
+def scheduler_of(max_num_seqs, max_batch_tokens, kind="plain"):
+    geometry = geometry_of(kind, page_size=16)
+    pages = {group.name: 2**14 for group in geometry.groups}
+    return Scheduler(geometry, memory.Limits(2**17, max_num_seqs, max_batch_tokens, pages, True))
+
+
+def prompted(tokens, new=1, **fields):
+    sequence = Sequence(np.array(tokens, np.int32), len(tokens) - 1, len(tokens) + new - 1)
+    vars(sequence).update(fields)
+    return sequence
+
+
+def test_a_short_prompt_shares_a_step_with_long_ones_that_came_first():
+    scheduler, short = scheduler_of(8, 8192), prompted([1] * 10)
+    scheduler.waiting.extend(prompted([n] * 120_000) for n in (2, 3))
+    scheduler.next_step()
+    scheduler.waiting.append(short)
+    step = scheduler.next_step()
+    assert [output.sequence for output in step.outputs] == [short]
+    assert step.batch.query_starts[-1] == 8192
+
+
+def test_short_prompts_leave_half_of_each_step_to_a_long_one():
+    scheduler, long = scheduler_of(64, 512), prompted([0] * 2560)
+    scheduler.waiting.extend([long, *(prompted([n + 1] * 100) for n in range(200))])
+    for _ in range(10):
+        scheduler.next_step()
+    assert long.num_computed == 2560
+
+
+def test_one_clients_choices_leave_slots_to_others():
+    scheduler, other = scheduler_of(16, 512), prompted([2])
+    scheduler.waiting.extend(prompted([1], 100, client="many") for _ in range(128))
+    scheduler.next_step()
+    assert len(scheduler.running) == 14
+    scheduler.waiting.append(other)
+    assert other in [output.sequence for output in scheduler.next_step().outputs]
+
+
+@pytest.mark.parametrize(("common", "own", "cached"), [(200, 30, 192), (40, 0, 32), (40, 200, 0)])
+def test_prompts_that_arrive_together_compute_a_long_common_prefix_once(common, own, cached):
+    scheduler = scheduler_of(8, 8192)
+    sequences = [prompted([0] * common + [n + 1] * own) for n in range(4)]
+    scheduler.waiting.extend(sequences)
+    assert len(list(iter(scheduler.next_step, None))) == (2 if cached else 1)
+    assert [sequence.num_cached for sequence in sequences] == [0, cached, cached, cached]
+
+
+def test_only_prompts_with_the_same_salt_share_pages():
+    scheduler = scheduler_of(8, 8192)
+    sequences = [prompted([0] * 100, cache_salt=salt) for salt in (None, "a", "", "a", None)]
+    scheduler.waiting.extend(sequences)
+    list(iter(scheduler.next_step, None))
+    assert [sequence.num_cached for sequence in sequences] == [0, 0, 0, 96, 96]
+
+
+@pytest.mark.parametrize("length", range(64, 81))
+def test_a_recurrent_chats_next_turn_hits_though_it_drops_the_prompts_last_tokens(length):
+    scheduler = scheduler_of(8, 8192, "recurrent")
+    first, second = prompted([0] * length + [1] * 4), prompted([0] * length + [2] * 40)
+    for turn in (first, second):
+        scheduler.waiting.append(turn)
+        list(iter(scheduler.next_step, None))
+    assert second.num_cached >= 48

@@ -99,8 +99,8 @@ def test_a_run_resumes_only_as_itself(run, refusal, tmp_path):
 
 
 def test_a_prompt_that_does_not_fit_is_reported(refusal):
-    assert "_test.csv:1: the prompt does not fit" in refusal(*ON_MMLU, "--max-model-len", 200)
-    assert "test.jsonl:1: the prompt does not fit" in refusal(*ON_GSM8K, "--max-tokens", 640)
+    assert "_test.csv:1: the prompt is too long" in refusal(*ON_MMLU, "--max-model-len", 200)
+    assert "test.jsonl:1: the prompt is too long" in refusal(*ON_GSM8K, "--max-tokens", 640)
     assert "has no tokenizer.json" in refusal("eval mmlu", "--data", SAMPLES / "mmlu")
 
 

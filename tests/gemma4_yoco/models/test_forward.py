@@ -8,7 +8,9 @@ import pytest
 from gemma4_yoco import init_cache, load, prefill
 from gemma4_yoco.checkpoint import open_checkpoint, presets
 from gemma4_yoco.engine import memory
+from gemma4_yoco.engine.generation import GenerateTask
 from gemma4_yoco.engine.model_runner import ModelRunner
+from gemma4_yoco.engine.programs import Pipeline
 from gemma4_yoco.engine.scheduler import Scheduler
 from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.models import forward, partition
@@ -50,12 +52,12 @@ class Abstract:
         """What the engine would run for these steps."""
         limits = memory.Limits(1, 1, 1, dict.fromkeys(self.cache.pools, 1), decode_steps=2)
         runner = ModelRunner(self.model, None, self.geometry, limits, Backend.XLA, fast_prefill)
-        runner = runner.understudy()
-        runner.cache = self.cache
-        with runner.programs.rehearsal():
-            for each in steps:
-                runner.decode(each, ()) if each is self.decode else runner.likeliest(each)
-        return [future.result() for future, _ in runner.programs._compiled.values()]
+        runner.cache, task = self.cache, GenerateTask(runner)
+        runner.precompile(
+            Pipeline(runner.token_programs(step.shape), task.pipeline(runner, step).values)
+            for step in steps
+        )
+        return [executable.compiled for executable in runner.executables.ready.values()]
 
 
 def flops(programs):
@@ -63,7 +65,7 @@ def flops(programs):
 
 
 def flops_per_token(config, whole_layers):
-    """Of the products in the first `whole_layers` layers, and of every K and V projection."""
+    """Of the matmuls in the first `whole_layers` layers, and of every K and V projection."""
     outputs = 0
     for i, layer in enumerate(config.layers):
         head = layer.attention

@@ -132,7 +132,7 @@ def test_an_llm_runs_where_its_weights_are_whatever_the_default_device(expected)
         llm = LLM("random:tiny", **SETTINGS)
     for each in (llm, LLM(llm, **SETTINGS, draft="random:tiny-assistant")):
         assert greedy(each) == expected
-        assert all(x.devices() == {second} for x in jax.tree.leaves(each._engine.runner.cache))
+        assert all(x.devices() == {second} for x in jax.tree.leaves(each.engine.runner.cache))
 
 
 def test_an_llm_gives_the_same_tokens_by_the_public_call(expected, monkeypatch, warnings_logged):

@@ -39,7 +39,7 @@ def traced(tmp_path, monkeypatch):
         lambda _, owner: executable_cache.ExecutableCache(tmp_path, owner),
     )
     monkeypatch.setattr(
-        programs, "_jitted", lambda f, *a: names.append(f.__name__) or jitted(f, *a)
+        programs, "_jitted", lambda f, *a: names.append(f.function.__name__) or jitted(f, *a)
     )
     return names
 

@@ -9,12 +9,12 @@ from gemma4_yoco.sampling.params import SamplingParams
 BAD = {
     "max_tokens": [0, -1, 1.5, "8", None, True, 2**31],
     "temperature": [-0.1, float("nan"), float("inf"), "0", True, np.True_, 10**400, 1j, [1]],
-    "top_k": [-2, 2.0, False, np.eye(3)],
+    "top_k": [-2, 2.5, False, np.eye(3)],
     "top_p": [0, 1.01, np.float32("nan")],
     "min_p": [-0.1, 2],
     "seed": [-1, 2**64, 10**5000, 0.5],
     "stop": ["", ["a", ""], [1], 7, b"a", {"a": 1}],
-    "stop_token_ids": [3, "3", [-1], [1.0], [True]],
+    "stop_token_ids": [3, "3", [-1], [1.5], [True]],
     "ignore_eos": [1, "no", None],
     "logprobs": [-1, 21, True],
     "skip_special_tokens": [0],
@@ -51,3 +51,9 @@ def test_unset_filters_come_from_the_checkpoint_or_are_neutral():
     assert SamplingParams(temperature=0, seed=3).resolved(checkpoint) == SamplingParams(
         temperature=0, top_k=64, top_p=1, min_p=0, seed=3
     )
+
+
+def test_whole_numbers_may_be_floats_as_pandas_writes_them():
+    params = SamplingParams(max_tokens=8.0, top_k=np.float64(5), seed=7.0, stop_token_ids=[1.0])
+    assert params == SamplingParams(max_tokens=8, top_k=5, seed=7, stop_token_ids=[1])
+    assert type(params.max_tokens) is int

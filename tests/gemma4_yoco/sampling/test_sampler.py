@@ -1,9 +1,11 @@
+import re
+
 import jax
 import numpy as np
 import pytest
 
 from gemma4_yoco.sampling.params import SamplingParams
-from gemma4_yoco.sampling.sampler import Sampling, _kept, sample, top_logprobs
+from gemma4_yoco.sampling.sampler import Sampling, _cutoffs, _ordered_bits, sample, top_k
 
 VOCAB, DRAWS = 24, 20_000
 jitted = jax.jit(sample)
@@ -40,7 +42,7 @@ def logits():
     return np.random.default_rng(0).normal(0, 1.5, VOCAB).astype(np.float32)
 
 
-def test_the_search_keeps_exactly_what_sorting_keeps():
+def test_the_cutoffs_keep_exactly_what_sorting_keeps():
     rng = np.random.default_rng(0)
     logits = rng.normal(0, 2, (200, 1000)).astype(np.float32)
     logits[:40] = logits[:40].round()  # ties, and zeros of both signs
@@ -50,7 +52,7 @@ def test_the_search_keeps_exactly_what_sorting_keeps():
     rows = [
         params(
             temperature=rng.choice([0.5, 1, 2]),
-            top_k=rng.choice([-1, 0, 1, 2, 50, 450, 999, 1000, 5000]),
+            top_k=rng.choice([-1, 0, 1, 2, 50, 64, 65, 450, 999, 1000, 5000]),
             top_p=rng.choice([1e-60, 0.1234, 0.6543, 0.9513, 1]),
             min_p=rng.choice([0, 0, 0.05, 0.5]),
         )
@@ -58,7 +60,8 @@ def test_the_search_keeps_exactly_what_sorting_keeps():
     ]
     sampling = Sampling.of(rows, len(rows))
     odds = np.exp((logits - logits.max(axis=1, keepdims=True)) / sampling.temperature[:, None])
-    kept = jax.jit(jax.vmap(_kept))(logits, odds, sampling) & np.isfinite(logits)
+    kept = _ordered_bits(logits) >= jax.jit(_cutoffs)(logits, sampling)[:, None]
+    kept &= np.isfinite(logits) & (odds >= sampling.min_p[:, None])
     expected = [distribution(row, p) > 0 for row, p in zip(logits, rows, strict=True)]
     np.testing.assert_array_equal(kept, expected)
 
@@ -100,7 +103,7 @@ def test_a_row_that_is_not_finite_still_gives_an_id(logits, poison, where):
 
 def test_a_draw_does_not_depend_on_the_rest_of_the_batch():
     logits = np.random.default_rng(1).normal(size=(6, 500)).astype(np.float32)
-    rows = [params(seed=i, top_k=100 * i, top_p=1 - i / 20) for i in range(6)]
+    rows = [params(seed=i, top_k=30 * i, top_p=1 - i / 20) for i in range(6)]
     positions = np.arange(6) * 11
     together = jitted(logits, Sampling.of(rows, 6), positions)
     for i, row in enumerate(rows):
@@ -119,14 +122,14 @@ def test_padding_rows_are_greedy_and_unresolved_settings_are_refused():
         Sampling.of([SamplingParams()], 1)
 
 
-def test_a_gpus_program_neither_sorts_nor_loops_and_greedy_rows_skip_it(monkeypatch):
+def test_a_gpus_program_has_no_loop_and_greedy_rows_skip_it(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     logits = jax.ShapeDtypeStruct((2, 262_144), np.float32)
     traced = jax.jit(lambda *args: sample(*args)).trace(logits, Sampling.of([], 2), np.arange(2))
     program = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert "stablehlo.reduce" in program and program.count("stablehlo.case") == 1
-    for op in ("stablehlo.sort", "top_k(", "stablehlo.while", "stablehlo.if"):
-        assert op not in program
+    assert "stablehlo.reduce" in program
+    assert "stablehlo.while" not in program
+    assert not re.search(r"(stablehlo.sort|top_k)[^\n]*x262144x", program)  # only shortlists
     [branch] = [each for each in traced.jaxpr.eqns if each.primitive.name == "cond"]
     assert [each.primitive.name for each in branch.params["branches"][0].eqns] == ["argmax"]
 
@@ -137,7 +140,7 @@ def test_top_logprobs_are_those_of_a_full_sort(vocab, k):
     values[1] = values[1].round()
     values[2, :-3] = -np.inf
     values[3, :25] += 5  # all of the best in one block
-    top, ids = jax.jit(top_logprobs, static_argnums=1)(values, k)
+    top, ids = jax.jit(top_k, static_argnums=1)(values, k)
     expected = np.argsort(-values, kind="stable")[:, :k]
     np.testing.assert_array_equal(ids, expected)
     np.testing.assert_array_equal(top, np.take_along_axis(values, expected, axis=1))

@@ -42,6 +42,10 @@ class Scripted:
 
     def submit(self, request):
         params_for(1, request.params, self.defaults, self.vocab_size)
+        request.cache_salt, request.prompt = (
+            request.prompt.cache_salt,
+            request.prompt.token_ids.tolist(),
+        )
         self.requests.append(request)
         self.live.add(request)
         threading.Thread(target=self._say, args=(request, self.script), daemon=True).start()
@@ -60,7 +64,7 @@ class Scripted:
             return Token(token_id, -0.5, top, finish_reason)
 
         request.cached_tokens = len(request.prompt) // 4
-        if request.prompt_logprobs:
+        if request.params.prompt_logprobs is not None:
             request.prompt_tokens = [token(i) for i in request.prompt[1:]]
         ids = self.tokenizer.encode_rendered(script) if isinstance(script, str) else script
         for at in range(request.params.max_tokens):

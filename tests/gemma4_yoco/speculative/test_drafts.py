@@ -37,7 +37,7 @@ def plain():
 
 @pytest.mark.parametrize("name", ["assistant-centroids", "assistant-dense"])
 def test_an_assistants_logits_are_transformers(plain, name):
-    model = plain._model
+    model = plain.model
     cache = init_cache(model, 4, 128, page_size=4)
     prompts = padded_prompts([golden.prompt for golden in ALL], None, 256)
     logits, hidden, cache = static_cache.prefill(model, cache, *prompts, fast=True)
@@ -77,8 +77,8 @@ def test_the_engine_and_generate_hand_the_assistant_the_same_past(plain, monkeyp
         jax.effects_barrier()
         runs.append(seen[:8])
         seen.clear()
-    options |= {"draft": load_draft(folder, plain._model), "page_size": 1, "max_batch_tokens": 2}
-    out = generate(plain._model, [golden.prompt], GREEDY, kv_layout="layer-major", **options)
+    options |= {"draft": load_draft(folder, plain.model), "page_size": 1, "max_batch_tokens": 2}
+    out = generate(plain.model, [golden.prompt], GREEDY, kv_layout="layer-major", **options)
     assert out.tokens[0].tolist() == golden.greedy.tolist()
     jax.effects_barrier()
     assert runs == [seen[:8]] * 2
@@ -114,7 +114,7 @@ def test_greedy_tokens_stay_when_none_some_and_all_drafts_are_right(
     monkeypatch.setattr(Scheduler, "confirm", spy)
     options = {"draft": "ngram", "num_draft_tokens": k, "kv_layout": layout}
     llm = poisoned(LLM(plain, **options, **SETTINGS))
-    assert llm._engine.limits.decode_steps == decode_steps
+    assert llm.engine.limits.decode_steps == decode_steps
     [completion] = llm.generate(golden.prompt, LONG)
     assert counts[0] and counts[1] and counts[k]
     assert completion.token_ids == expected.token_ids
@@ -129,7 +129,7 @@ def test_greedy_tokens_stay_when_none_some_and_all_drafts_are_right(
     stop = expected.token_ids.index(expected.token_ids[30])
     stopping = replace(LONG, stop_token_ids=[expected.token_ids[stop]])
     params, options = [LONG, stopping], options | {"page_size": 4, "max_batch_tokens": 2}
-    out = generate(plain._model, [golden.prompt] * 2, params, **options)
+    out = generate(plain.model, [golden.prompt] * 2, params, **options)
     assert (out.lengths.tolist(), out.steps[0]) == ([50, stop + 1], 1 + steps)
     assert out.tokens.tolist() == [
         expected.token_ids,
@@ -192,7 +192,7 @@ def test_drawn_tokens_keep_the_targets_distribution_unless_the_rule_is_broken(mo
         monkeypatch.setattr(verify, "agreed", lambda drafts, _: jnp.ones(len(drafts), int))
     params = SamplingParams(max_tokens=3, temperature=9, top_k=3, ignore_eos=True)
     options = {"draft": "ngram", "num_draft_tokens": 1, "max_batch_tokens": 16 * draws}
-    out = generate(llm._model, [prompt] * draws, params, key=jax.random.key(0), **options)
+    out = generate(llm.model, [prompt] * draws, params, key=jax.random.key(0), **options)
     assert broken or set(out.steps.tolist()) == {2, 3}
 
     counts = Counter(map(tuple, out.tokens.tolist()))
@@ -242,10 +242,10 @@ def test_a_damaged_assistant_is_refused_before_its_target_loads(tmp_path, monkey
         (lambda llm: LLM(llm, draft="ngram", num_draft_tokens=17), "at most 16"),
         (lambda _: LLM(GOLDENS / "llama", draft=GOLDENS / "assistant-dense"), "family"),
         (lambda _: LLM(GOLDENS / "qwen3.5", draft="ngram"), "recurrent"),
-        (lambda llm: generate(llm._model, [[1]], draft="folder"), "load_draft"),
-        (lambda llm: generate(llm._model, [[1]], draft=llm._model), "is no assistant"),
+        (lambda llm: generate(llm.model, [[1]], draft="folder"), "load_draft"),
+        (lambda llm: generate(llm.model, [[1]], draft=llm.model), "is no assistant"),
         (
-            lambda llm: generate(load_draft(GOLDENS / "assistant-dense", llm._model), [[1]]),
+            lambda llm: generate(load_draft(GOLDENS / "assistant-dense", llm.model), [[1]]),
             "cannot run alone",
         ),
     ],

@@ -1,0 +1,175 @@
+"""An engine's settings: as a caller gives them, and resolved against a checkpoint and a device."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from gemma4_yoco.checkpoint import Checkpoint, open_checkpoint
+from gemma4_yoco.checkpoint.loader import resolve_dtype
+from gemma4_yoco.engine import memory
+from gemma4_yoco.errors import SettingError
+from gemma4_yoco.models import partition
+from gemma4_yoco.models.kv_cache import backend_for, geometry_for
+from gemma4_yoco.models.registry import weight_bytes
+from gemma4_yoco.runtime import device as devices
+from gemma4_yoco.runtime import sharding
+from gemma4_yoco.runtime.device import Device
+from gemma4_yoco.sampling.validation import integer
+from gemma4_yoco.speculative.drafter import Drafting, plan_drafts
+from kv_layout import Geometry
+from pallas_kernels import Backend
+
+
+@dataclass(frozen=True)
+class EngineArgs:
+    """The arguments of `LLM`. None leaves the choice to the device or the checkpoint."""
+
+    model: str | os.PathLike[str]
+    dtype: DTypeLike = "auto"
+    kv_layout: str = "page-major"
+    page_size: int = 16
+    fast_prefill: bool = True
+    attention: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_batch_tokens: int | None = None
+    kv_cache_bytes: int | None = None
+    prefix_cache: bool = True
+    host_cache_bytes: int = 0
+    draft: str | os.PathLike[str] | None = None
+    num_draft_tokens: int = 4
+    kv_dtype: str | None = None
+    quantization: str | None = None
+    tensor_parallel: int | Mesh = 1
+    progress: bool = False
+    gpu_memory_utilization: float | None = None
+    revision: str | None = None
+    chat_template: str | None = None
+    default_chat_template_kwargs: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("fast_prefill", "prefix_cache"):
+            if not isinstance(flag := getattr(self, name), bool | np.bool_):
+                raise SettingError(f"{name} must be True or False, not {flag!r}")
+        for name in ("max_model_len", "max_num_seqs", "max_batch_tokens", "kv_cache_bytes"):
+            if (size := getattr(self, name)) is not None:
+                object.__setattr__(self, name, integer(name, size))
+        if integer("host_cache_bytes", self.host_cache_bytes, least=0) and not self.prefix_cache:
+            raise SettingError("host_cache_bytes needs the prefix cache, whose pages it keeps")
+        integer("num_draft_tokens", self.num_draft_tokens)
+        share: Any = self.gpu_memory_utilization
+        if share is not None and not (isinstance(share, Real) and 0 < float(share) <= 1):
+            raise SettingError(f"gpu_memory_utilization must be above 0 and up to 1, not {share!r}")
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """Every setting with its value. Resolving reads no weight, so a refusal comes at once.
+
+    `limits` and `backend` can refuse too. They wait until asked, so that a plan can be made for a
+    model that does not fit, or for a GPU that is not there.
+    """
+
+    args: EngineArgs
+    checkpoint: Checkpoint
+    device: Device
+    mesh: Mesh | None
+    geometry: Geometry  # of one device's pools
+    drafting: Drafting
+    weight_bytes: int  # that are still to be loaded, on each device
+    kv_cache_bytes: int
+    max_num_seqs: int  # `limits` has fewer of these two if memory is short
+    max_batch_tokens: int
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.geometry.dtype
+
+    @cached_property
+    def backend(self) -> Backend:
+        return backend_for(self.args.attention, self.geometry)
+
+    @cached_property
+    def limits(self) -> memory.Limits:
+        args, model, count = self.args, self.checkpoint.config, sharding.size_of(self.mesh)
+        self.device.check_fits(self.weight_bytes)
+        limits = memory.fit(
+            self.drafting.kept(self.geometry),
+            self.kv_cache_bytes,
+            model.max_positions,
+            max_model_len=args.max_model_len,
+            max_num_seqs=self.max_num_seqs,
+            max_batch_tokens=self.max_batch_tokens,
+            prefix_cache=bool(args.prefix_cache),
+            host_cache_bytes=int(args.host_cache_bytes),
+            draft_tokens=self.drafting.tokens,
+            decode_steps=memory.default_decode_steps(model, self.geometry, count),
+        )
+        self.device.check_fits(self.weight_bytes, memory.pool_bytes(self.geometry, limits.pages))
+        memory.check_host_tier(self.geometry, limits.host_cache_bytes, count)
+        return limits
+
+
+def resolve(
+    args: EngineArgs, *, sharing: EngineConfig | None = None, device: Device | None = None
+) -> EngineConfig:
+    """Starts JAX if need be, and settles every default.
+
+    `sharing` is the config of an engine whose weights this one will use. `device` stands in for
+    each of the real ones, to plan for.
+    """
+    if device is None:
+        devices.start(args.gpu_memory_utilization or devices.GPU_MEMORY_UTILIZATION)
+    if sharing:
+        _check_shareable(args, sharing)
+        checkpoint, mesh = sharing.checkpoint, sharing.mesh
+    else:
+        checkpoint = open_checkpoint(
+            args.model,
+            quantization=args.quantization,
+            progress=args.progress,
+            revision=args.revision,
+        )
+        mesh = None if device else partition.mesh_for(checkpoint.config, args.tensor_parallel)
+    model = checkpoint.config
+    count: Any = args.tensor_parallel if device else sharding.size_of(mesh)
+    partition.check_divides(model, count)
+    if (length := args.max_model_len or 0) > (positions := model.max_positions):
+        raise SettingError(f"max_model_len is {length}, but the model has {positions} positions")
+
+    device = device or Device.present(mesh, args.gpu_memory_utilization)
+    dtype = sharing.dtype if sharing else resolve_dtype(args.dtype, checkpoint, device)
+    drafting = plan_drafts(model, args.draft, args.num_draft_tokens, count, args.progress)
+    weights = 0 if sharing else weight_bytes(model, dtype, count)
+    weights += drafting.weight_bytes(dtype, count)
+    return EngineConfig(
+        args,
+        checkpoint,
+        device,
+        mesh,
+        geometry_for(model, dtype, count, args.kv_layout, args.page_size, args.kv_dtype),
+        drafting,
+        weights,
+        args.kv_cache_bytes or memory.default_cache_bytes(device, weights),
+        args.max_num_seqs or devices.default_num_seqs(device.is_cpu),
+        args.max_batch_tokens or devices.default_batch_tokens(device.is_cpu),
+    )
+
+
+def _check_shareable(args: EngineArgs, other: EngineConfig) -> None:
+    checkpoint, model = other.checkpoint, other.checkpoint.config
+    if args.dtype != "auto" and resolve_dtype(args.dtype, checkpoint, other.device) != other.dtype:
+        raise SettingError(f"the other LLM's weights are {other.dtype}, not {args.dtype}")
+    if args.quantization not in (None, model.quantization):
+        raise SettingError(f"the other LLM's weights are not quantised to {args.quantization}")
+    if args.tensor_parallel != 1 and partition.mesh_for(model, args.tensor_parallel) != other.mesh:
+        raise SettingError("the other LLM's weights are on other devices")
+    if args.revision not in (None, other.args.revision):
+        raise SettingError(f"the other LLM's weights are not of revision {args.revision}")

@@ -1,0 +1,124 @@
+"""From text, token ids or messages to a checked `Prompt`. It needs no weights."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jaxtyping import Int32
+
+from gemma4_yoco.engine.config import EngineConfig
+from gemma4_yoco.errors import PromptError
+from gemma4_yoco.sampling.params import GenerationDefaults, SamplingParams
+from gemma4_yoco.sampling.validation import params_for, token_ids
+from gemma4_yoco.text import Message, Tokenizer, load_tokenizer
+
+_CONTENTS = ("prompt", "prompt_token_ids")  # the keys of vLLM's two kinds of prompt
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: Int32[np.ndarray, " tokens"]
+    cache_salt: str | None = None  # only prompts with the same salt share cached pages
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+
+@dataclass(frozen=True)
+class InputProcessor:
+    tokenizer: Tokenizer | None
+    defaults: GenerationDefaults
+    vocab_size: int
+    max_model_len: int
+
+    @classmethod
+    def of(cls, config: EngineConfig, tokenizer: os.PathLike[str] | None = None) -> Self:
+        """`tokenizer` is a folder to use in place of the checkpoint's."""
+        args, checkpoint, model = config.args, config.checkpoint, config.checkpoint.config
+        loaded = load_tokenizer(
+            Path(tokenizer) if tokenizer else checkpoint.folder,
+            checkpoint.generation.bos_id,
+            needs_bos=model.family == "gemma4",
+            chat_template=args.chat_template,
+            chat_template_kwargs=args.default_chat_template_kwargs,
+        )
+        length = args.max_model_len or model.max_positions
+        return cls(loaded, checkpoint.generation, model.vocab_size, length)
+
+    def prompt(self, given: Any, room: int = 0, label: str = "the prompt") -> Prompt:
+        """Text, token ids or a mapping as vLLM takes it, leaving `room` for so many more tokens."""
+        salt = None
+        if isinstance(given, Mapping):
+            given, salt = _from_mapping(given, label)
+        elif isinstance(given, Prompt):
+            given, salt = given.token_ids, given.cache_salt
+        if isinstance(given, str):
+            given = self.need_tokenizer("text prompts").encode(given) if given else []
+        ids = token_ids(given, self.vocab_size, label)
+        if len(ids) + room > self.max_model_len:
+            answer = f" beside an answer of {room}" if room > 1 else ""
+            raise PromptError(
+                f"{label} is too long: it has {len(ids)} tokens, and max_model_len "
+                f"{self.max_model_len} allows {max(self.max_model_len - room, 0)}{answer}"
+            )
+        return Prompt(ids, salt)
+
+    def prompts(self, given: Any, room: int = 0) -> list[Prompt]:
+        """One prompt, or any iterable of them."""
+        each = _each_prompt(given)
+        labels = [f"prompt {i}" for i in range(len(each))] if len(each) > 1 else ["the prompt"]
+        return [self.prompt(prompt, room, labels[i]) for i, prompt in enumerate(each)]
+
+    def chat(self, messages: Sequence[Message], /, **variables: Any) -> Prompt:
+        """A conversation, with room for an answer. `variables` go to the chat template."""
+        ids = self.need_tokenizer("conversations").encode_chat(messages, **variables)
+        return self.prompt(ids, room=1)
+
+    def params(
+        self, given: Any, prompts: int = 1, *, streamed: bool = False
+    ) -> list[SamplingParams]:
+        """Each prompt's settings, with the checkpoint's defaults filled in."""
+        each = params_for(prompts, given, self.defaults, self.vocab_size)
+        if streamed or any(params.stop for params in each):
+            self.need_tokenizer("stop strings and streamed text")
+        return each
+
+    def up_to(self, max_model_len: int) -> Self:
+        return replace(self, max_model_len=max_model_len)
+
+    def need_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise PromptError(f"{purpose} need a tokenizer.json, and this checkpoint has none")
+        return self.tokenizer
+
+
+def _from_mapping(fields: Mapping[str, Any], label: str) -> tuple[Any, str | None]:
+    """A prompt's text or token ids, and its cache salt."""
+    if "multi_modal_data" in fields:
+        raise PromptError(f"{label} has an image or audio, but this engine is text-only")
+    if len(keys := fields.keys() - {"cache_salt"}) != 1 or (key := keys.pop()) not in _CONTENTS:
+        raise PromptError(
+            f"{label} must have one of {' and '.join(_CONTENTS)}, and may have cache_salt"
+        )
+    if not isinstance(salt := fields.get("cache_salt"), str | None):
+        raise PromptError(f"the cache_salt of {label} must be a string")
+    return fields[key], salt
+
+
+def _each_prompt(prompts: Any) -> list[Any]:
+    """Tells one prompt from many, without a Python call for each token."""
+    if isinstance(prompts, jax.Array):
+        prompts = np.asarray(prompts)
+    if isinstance(prompts, str | bytes | Mapping) or not np.iterable(prompts):
+        return [prompts]
+    if isinstance(prompts, np.ndarray) and prompts.ndim == 1 and prompts.dtype.kind in "iu":
+        return [prompts] if prompts.size else []
+    each = list(prompts)
+    # If items between these two are no tokens, this one prompt is refused.
+    ends = each[:1] + each[-1:]
+    is_one = each and not any(np.iterable(end) or isinstance(end, Prompt) for end in ends)
+    return [each] if is_one else each
