@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 from gemma4_yoco import LLM
 from gemma4_yoco.engine import programs
@@ -41,7 +42,12 @@ def traced(tmp_path, monkeypatch):
     monkeypatch.setattr(
         programs, "_jitted", lambda f, *a: names.append(f.function.__name__) or jitted(f, *a)
     )
-    return names
+    # A CPU's program that JAX has read from its own cache loses its code when it is saved again.
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    yield names
+    jax.config.update("jax_enable_compilation_cache", True)
+    compilation_cache.reset_cache()
 
 
 def score(model=GOLDENS / "llama", **changes):
