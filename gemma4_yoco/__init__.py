@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gemma4_yoco.sampling.params import SamplingParams
     from gemma4_yoco.speculative.drafter import load_draft
 
+__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "InputError",

@@ -13,6 +13,7 @@ import gemma4_yoco
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = ["kv_layout", "pallas_kernels", "gemma4_yoco"]  # each may import those before it
 LAYERS = [  # of gemma4_yoco, likewise
+    "__version__",
     "errors",
     "compat",
     "runtime",

@@ -1,5 +1,6 @@
-"""`serve`: OpenAI's API over HTTP."""
+"""`serve`: OpenAI's and Anthropic's APIs over HTTP."""
 
+import json
 from typing import Annotated
 
 import typer
@@ -32,14 +33,22 @@ def serve(
     drain_seconds: Annotated[
         float, typer.Option(help="How long requests may go on after SIGTERM.")
     ] = Settings.drain_seconds,
+    allowed_origins: Annotated[
+        str,
+        typer.Option(
+            help="Web pages that may call the server (CORS): a JSON list, or with commas.",
+            metavar="ORIGINS",
+        ),
+    ] = "",
 ) -> None:
-    """Serve OpenAI's completions and chat API."""
+    """Serve OpenAI's and Anthropic's APIs."""
     settings = Settings(
         served_model_name=served_model_name,
         api_key=api_key,
         max_queue=max_queue,
         max_body_bytes=max_body_bytes,
         drain_seconds=drain_seconds,
+        allowed_origins=_origins(allowed_origins),
     )
     from gemma4_yoco.engine.async_engine import AsyncEngine
 
@@ -53,3 +62,12 @@ def serve(
         run.serve(
             AsyncEngine(llm.engine, llm.inputs, llm.config.checkpoint.name), bound, settings, note
         )
+
+
+def _origins(text: str) -> tuple[str, ...]:
+    if not text.lstrip().startswith("["):
+        return tuple(origin.strip() for origin in text.split(",") if origin)
+    try:
+        return tuple(map(str, json.loads(text)))
+    except (ValueError, RecursionError) as error:
+        raise SettingError(f"--allowed-origins is not a JSON list: {error}") from None

@@ -1,13 +1,13 @@
-"""Failures, as OpenAI reports them."""
+"""Failures, as OpenAI and Anthropic report them."""
 
 from typing import Any
 
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from gemma4_yoco.errors import InputError, NonFiniteError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _MAX_MESSAGE = 500  # a message may quote the request
 DISCONNECTED = 499  # nginx's status, which only the metrics see
@@ -29,6 +29,13 @@ class ApiError(Exception):
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
 
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = "api_error" if self.status >= 500 else "invalid_request_error"
+        error = {"type": _ANTHROPIC_TYPES.get(self.status, kind), "message": str(self)}
+        details = {"details": {"error_code": self.code}} if self.code else {}
+        return {"type": "error", "error": error | details}
+
 
 def unenforceable(param: str, problem: str) -> ApiError:
     """Leaves out llguidance's listing of the grammar, which the client never wrote."""
@@ -46,8 +53,4 @@ def as_api_error(error: BaseException) -> ApiError:
             return ApiError(str(error))
         case ClientDisconnect():
             return ApiError("the client went away", status=DISCONNECTED)
-        case HTTPException():
-            refusal = ApiError(error.detail, status=error.status_code)
-            refusal.headers = dict(error.headers or {})
-            return refusal
     return ApiError("the server failed; its log has the cause", status=500)

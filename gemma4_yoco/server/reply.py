@@ -1,11 +1,9 @@
 """Take a request from its body to its last byte, as one JSON object or as server-sent events."""
 
 import asyncio
-import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
@@ -15,13 +13,17 @@ from gemma4_yoco.server.body import parse_object, read_body
 from gemma4_yoco.server.choice import Piece
 from gemma4_yoco.server.dispatch import Dispatcher, Ticket
 from gemma4_yoco.server.errors import ApiError, as_api_error
-from gemma4_yoco.server.job import Job, Json
+from gemma4_yoco.server.exchange import Exchange
+from gemma4_yoco.server.job import Json
 
 _logger = logging.getLogger(__name__)
 
 
 async def reply(
-    request: Request, prepare: Callable[[Json], Job], dispatcher: Dispatcher, max_body_bytes: int
+    request: Request,
+    prepare: Callable[[Json], Exchange],
+    dispatcher: Dispatcher,
+    max_body_bytes: int,
 ) -> Response:
     try:
         with ExitStack() as open_until_done:
@@ -30,22 +32,38 @@ async def reply(
                 body = await read_body(request, max_body_bytes)
             ticket = open_until_done.enter_context(dispatcher.admit())
             # Templates, tokenizers and grammars take long enough to stall other clients' streams.
-            job = await asyncio.to_thread(lambda: prepare(parse_object(body)))
-            ticket.submit(job.choices)
+            exchange = await asyncio.to_thread(lambda: prepare(parse_object(body)))
+            ticket.submit(exchange.job.choices)
             open_until_done.enter_context(_watching(request, ticket))
-            if job.streamed:
-                return _EventStream(job, ticket, open_until_done.pop_all())
-            pieces: list[list[Piece]] = [[] for _ in job.choices]
+            if exchange.streamed:
+                return _EventStream(exchange, ticket, open_until_done.pop_all())
+            pieces: list[list[Piece]] = [[] for _ in exchange.job.choices]
             async for index, piece in ticket.pieces():
                 pieces[index].append(piece)
-            return await asyncio.to_thread(lambda: JSONResponse(job.whole(pieces)))
+            return await asyncio.to_thread(lambda: JSONResponse(exchange.whole(pieces)))
+    except Exception as error:
+        return error_response(request, error)
+
+
+async def reply_without_engine(
+    request: Request, answer: Callable[[Json], Json], dispatcher: Dispatcher, max_body_bytes: int
+) -> Response:
+    """It still takes a place in the queue, which bounds the work that waits for a thread."""
+    try:
+        async with dispatcher.receiving():
+            body = await read_body(request, max_body_bytes)
+        with dispatcher.admit():
+            return await asyncio.to_thread(lambda: JSONResponse(answer(parse_object(body))))
     except Exception as error:
         return error_response(request, error)
 
 
 def error_response(request: Request, error: Exception) -> Response:
-    refusal = _reported(error)
-    return JSONResponse(refusal.body, refusal.status, refusal.headers)
+    """In the form of the API that the request was meant for."""
+    refusal, path = _reported(error), request.scope["path"]
+    anthropic = path.startswith("/v1/messages") or "anthropic-version" in request.headers
+    body = refusal.anthropic_body if anthropic else refusal.body
+    return JSONResponse(body, refusal.status, refusal.headers)
 
 
 def _reported(error: Exception) -> ApiError:
@@ -73,38 +91,29 @@ def _watching(request: Request, ticket: Ticket) -> Iterator[None]:
 class _EventStream(Response):
     """Starlette's own stream never starts, and so never cleans up, if the client has just left."""
 
-    def __init__(self, job: Job, ticket: Ticket, resources: ExitStack) -> None:
-        self._job, self._ticket, self._resources = job, ticket, resources
+    def __init__(self, exchange: Exchange, ticket: Ticket, resources: ExitStack) -> None:
+        self._exchange, self._ticket, self._resources = exchange, ticket, resources
         self.status_code, self.media_type, self.background = 200, "text/event-stream", None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def write(event: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": event, "more_body": more})
+        async def write(events: bytes, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": events, "more_body": more})
 
         try:
             with self._resources:
                 await send(
                     {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
                 )
-                first = b"".join(map(_event, self._job.first_chunks()))
                 async for index, piece in self._ticket.pieces():
-                    await write(first + await self._chunk(index, piece))
-                    first = b""
-                last = b"".join(map(_event, self._job.last_chunks()))
+                    await write(await self._events(index, piece))
+                last = self._exchange.last_events()
         except Exception as error:
-            last = _event(_reported(error).body)
-        await write(last + b"data: [DONE]\n\n", more=False)
+            last = self._exchange.error_events(_reported(error))
+        await write(last, more=False)
 
-    async def _chunk(self, index: int, piece: Piece) -> bytes:
-        def encode() -> bytes:
-            return _event(self._job.chunk(index, piece))
-
-        choice = self._job.choices[index]
-        scores_the_prompt = choice.prompt_logprobs and choice.generated <= 1  # so it may be huge
-        return await asyncio.to_thread(encode) if scores_the_prompt else encode()
-
-
-def _event(value: Any) -> bytes:
-    """In ASCII, because some clients split lines at U+2028 and its kin too."""
-    return f"data: {json.dumps(value, allow_nan=False, separators=(',', ':'))}\n\n".encode()
+    async def _events(self, index: int, piece: Piece) -> bytes:
+        choice = self._exchange.job.choices[index]
+        if choice.prompt_logprobs and choice.generated <= 1:  # the prompt's scores may be huge
+            return await asyncio.to_thread(self._exchange.events, index, piece)
+        return self._exchange.events(index, piece)

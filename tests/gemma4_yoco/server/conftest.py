@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-for package in ("fastapi", "uvicorn", "llguidance", "openai"):
+for package in ("fastapi", "uvicorn", "llguidance", "openai", "anthropic"):
     pytest.importorskip(package)
 
 from tests.gemma4_yoco.server.scripted import Scripted, running  # noqa: E402
@@ -36,3 +36,9 @@ def server(_shared):
 @pytest.fixture(params=[False, True], ids=["whole", "streamed"])
 def streamed(request):
     return request.param
+
+
+@pytest.fixture(params=["small", "published"])
+def agent_tokenizer(request):
+    """Gemma's markers with a small template, and its own files where they are at hand."""
+    return (GEMMA, 300) if request.param == "small" else (request.getfixturevalue("gemma"), 262144)

@@ -1,0 +1,1 @@
+"""`/v1/responses`: OpenAI's Responses API, without state, as a translation onto chat."""

@@ -1,0 +1,202 @@
+"""A request for a response, and the chat request that means the same."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from gemma4_yoco.server.errors import ApiError
+from gemma4_yoco.server.job import Json
+from gemma4_yoco.server.protocol import MAX_TOOLS, Alternatives, Items, Name, Schema, Strict
+from gemma4_yoco.server.transcript import Transcript, function_tool, unreadable
+
+PARAMS = {  # chat's fields, by their names here
+    "messages": "input",
+    "response_format": "text.format",
+    "reasoning_effort": "reasoning.effort",
+}
+
+# These cannot change the answer. `truncation` could, but a prompt that is too long is refused.
+_WITHOUT_EFFECT = {
+    *("store", "user", "safety_identifier", "service_tier", "stream_options", "client_metadata"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "storage_routing"),
+    *("truncation", "context_management", "max_tool_calls", "access_programs", "image"),
+    *("background_options", "request_id"),
+}
+_NEED_STATE = ("previous_response_id", "conversation", "prompt", "background")
+# Chat reads these as they are. All but the first two are vLLM's additions.
+_AS_IN_CHAT = {
+    *("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty"),
+    *("repetition_penalty", "logit_bias", "ignore_eos", "skip_special_tokens"),
+    *("chat_template_kwargs", "cache_salt"),
+}
+# What OpenAI's own tools did in a past turn. The text after them has their outcome.
+_HOSTED_ITEMS = {
+    *("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"),
+    *("mcp_call", "mcp_list_tools", "tool_search_call", "tool_search_output"),
+}
+_EXAMPLE = [
+    {"role": "user", "content": [{"type": "input_text", "text": "What time is it?"}]},
+    {"type": "function_call", "call_id": "1", "name": "clock", "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "1", "output": "noon"},
+]
+
+
+class FunctionTool(Strict, extra="ignore"):
+    type: Literal["function"]
+    name: Name
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_a_function(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and (kind := fields.get("type")) not in ("function", None):
+            raise ApiError(f"tools must be functions: there is no {kind} tool here", "tools")
+        return fields
+
+
+class ChosenFunction(Strict):
+    type: Literal["function"]
+    name: Name
+
+
+class AllowedTools(Strict):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[ChosenFunction] = Field(max_length=MAX_TOOLS)
+
+
+class TextFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    description: str | None = None
+    schema_: Schema | None = Field(None, alias="schema")
+    strict: bool | None = None
+
+
+class TextOptions(Strict):
+    format: TextFormat = TextFormat(type="text", schema=None)
+    verbosity: Literal["low", "medium", "high"] | None = None  # no model here has this setting
+
+
+class ReasoningOptions(Strict, extra="ignore"):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    summary: Literal["auto", "concise", "detailed"] | None = None
+    generate_summary: Literal["auto", "concise", "detailed"] | None = None  # its older name
+
+
+class ResponsesRequest(Strict, extra="allow"):
+    """The fields that are translated. Those that chat reads as they are stay as extras."""
+
+    model: str | None = None
+    input: str | Annotated[Items[Json], Field(min_length=1, examples=[_EXAMPLE])]
+    instructions: str | None = None
+    stream: bool = False
+    max_output_tokens: int | None = Field(None, ge=1)
+    tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | ChosenFunction | AllowedTools = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    include: Items[str] = Field([])
+    top_logprobs: Alternatives = 0
+    metadata: Json = Field({})
+
+    @model_validator(mode="after")
+    def _can_be_honoured(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name in _NEED_STATE and value:
+                message = f"{name} is not supported: nothing is stored, so send it all as input"
+                raise ApiError(message, name, code="unsupported_parameter")
+            if name not in {*_NEED_STATE, *_WITHOUT_EFFECT, *_AS_IN_CHAT}:
+                raise ApiError(f"{name} is not supported", name, code="unsupported_parameter")
+        return self
+
+    def as_chat(self) -> Json:
+        extras = self.model_extra or {}
+        fields = {name: value for name, value in extras.items() if name in _AS_IN_CHAT}
+        if self.top_logprobs or "message.output_text.logprobs" in self.include:
+            fields |= {"logprobs": True, "top_logprobs": self.top_logprobs}
+        return fields | {
+            "model": self.model,
+            "messages": self._messages(),
+            "response_format": self._response_format(),
+            "reasoning_effort": self.reasoning.effort,
+            **self._tools(),
+        }
+
+    def _messages(self) -> list[Json]:
+        transcript = Transcript()
+        if self.instructions:
+            transcript.say("system", self.instructions)
+        if isinstance(self.input, str):
+            transcript.say("user", self.input)
+        else:
+            for index, item in enumerate(self.input):
+                _read_item(item, transcript, f"input[{index}]")
+        return transcript.messages()
+
+    def _response_format(self) -> Json:
+        form = self.text.format
+        if form.type != "json_schema":
+            return {"type": form.type}
+        if form.schema_ is None:
+            raise ApiError("text.format.schema is required", "text.format.schema")
+        return {"type": form.type, "json_schema": {"name": form.name, "schema": form.schema_}}
+
+    def _tools(self) -> Json:
+        tools, choice = self.tools, self.tool_choice
+        chosen: str | Json
+        if isinstance(choice, AllowedTools):
+            allowed = {tool.name for tool in choice.tools}
+            if unknown := sorted(allowed - {tool.name for tool in tools}):
+                message = f"tool_choice names {unknown[0]}, which is not in tools"
+                raise ApiError(message, "tool_choice")
+            tools, chosen = [tool for tool in tools if tool.name in allowed], choice.mode
+        elif isinstance(choice, ChosenFunction):
+            chosen = {"type": "function", "function": {"name": choice.name}}
+        else:
+            chosen = choice
+        return {
+            "tools": [function_tool(t.name, t.description, t.parameters, t.strict) for t in tools],
+            "tool_choice": chosen,
+            "parallel_tool_calls": self.parallel_tool_calls,
+        }
+
+
+def _read_item(item: Json, transcript: Transcript, where: str) -> None:
+    match item:
+        case {"role": "system" | "developer" | "user" | "assistant" as role, "content": content}:
+            text = _text(content, f"{where}.content")
+            transcript.say("system" if role == "developer" else role, text)
+        case {"type": "reasoning"}:
+            key = "content" if item.get("content") else "summary"
+            transcript.think(_text(item.get(key), f"{where}.{key}"))
+        case {"type": "function_call", "call_id": str(id), "name": str(name), "arguments": str(a)}:
+            transcript.call(id, name, a)
+        case {"type": "custom_tool_call", "call_id": str(id), "name": str(name), "input": str(a)}:
+            transcript.call(id, name, a)
+        case {"type": "function_call_output" | "custom_tool_call_output", "call_id": str(id)}:
+            transcript.answer(id, _text(item.get("output"), f"{where}.output"))
+        case {"type": "item_reference" | "compaction"}:
+            raise ApiError(f"{where} refers to stored items, and nothing is stored here", where)
+        case {"type": str(kind)} if kind in _HOSTED_ITEMS:
+            pass
+        case _:
+            raise unreadable(item, where)
+
+
+def _text(content: object, where: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list):
+        raise ApiError(f"{where} must be a string or a list of parts", where, code="invalid_value")
+    return "\n".join(_part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
+
+
+def _part_text(part: object, where: str) -> str:
+    match part:
+        case {"text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+    raise unreadable(part, where)

@@ -1,0 +1,63 @@
+"""Chat's messages and tools, built from the items or blocks of another API."""
+
+import reprlib
+from collections import defaultdict
+from typing import Any
+
+from gemma4_yoco.server.errors import ApiError
+from gemma4_yoco.server.job import Json
+
+_MEDIA = ("image", "audio", "video", "file", "document")
+
+
+class Transcript:
+    """What one role says in a row becomes one message, its texts joined by newlines."""
+
+    def __init__(self) -> None:
+        self._turns: list[tuple[str, defaultdict[str, list[Any]]]] = []
+
+    def say(self, role: str, text: str) -> None:
+        self._turn(role)["content"].append(text)
+
+    def think(self, text: str) -> None:
+        if text:
+            self._turn("assistant")["reasoning_content"].append(text)
+
+    def call(self, call_id: str, name: str, arguments: str) -> None:
+        function = {"name": name, "arguments": arguments}
+        call = {"id": call_id, "type": "function", "function": function}
+        self._turn("assistant")["tool_calls"].append(call)
+
+    def answer(self, call_id: str, text: str) -> None:
+        self._turns.append(("tool", defaultdict(list, content=[text], tool_call_id=[call_id])))
+
+    def messages(self) -> list[Json]:
+        return [
+            {"role": role, "content": ""}
+            | {key: each if key == "tool_calls" else "\n".join(each) for key, each in turn.items()}
+            for role, turn in self._turns
+        ]
+
+    def _turn(self, role: str) -> defaultdict[str, list[Any]]:
+        if not self._turns or self._turns[-1][0] != role:
+            self._turns.append((role, defaultdict(list)))
+        return self._turns[-1][1]
+
+
+def function_tool(
+    name: str, description: str | None, parameters: Json | None, strict: bool
+) -> Json:
+    fields = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+    function = {key: value for key, value in fields.items() if value is not None}
+    return {"type": "function", "function": function}
+
+
+def unreadable(part: object, where: str) -> ApiError:
+    """The error for an item or a block that matches no form that is read."""
+    if not isinstance(part, dict):
+        return ApiError(f"{where} must be an object", where, code="invalid_value")
+    kind = part.get("type")
+    if isinstance(kind, str) and any(medium in kind for medium in _MEDIA):
+        return ApiError(f"{where} holds {kind} content, but gemma4-yoco is text-only", where)
+    cause = f"its type, {reprlib.repr(kind)}, is not read there, or a field is missing or wrong"
+    return ApiError(f"{where} cannot be read: {cause}", where, code="invalid_value")
