@@ -45,6 +45,22 @@ def pytest_configure(config):
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+def pytest_xdist_auto_num_workers(config):
+    """A worker for each core and for each 5 GiB of memory. A single file runs in this process."""
+    if len(config.args) == 1 and ".py" in config.args[0]:
+        return 0
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(min(os.cpu_count(), memory // (5 * 2**30), 16), 1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share compiled programs, and so a worker. GPU tests each compile their own."""
+    for item in items:
+        if not item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("needs --slow")
