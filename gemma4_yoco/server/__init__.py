@@ -1,4 +1,4 @@
-"""OpenAI's API over the engine. Nothing else imports FastAPI, uvicorn or llguidance.
+"""OpenAI's and Anthropic's APIs. Nothing else imports FastAPI, uvicorn or llguidance.
 
-body → protocol → completions or chat → `Job` → dispatch → the engine → choice → reply
+body → protocol → completions or chat → `Job` → dispatch → the engine → choice → exchange → reply
 """
