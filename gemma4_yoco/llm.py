@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
+from gemma4_yoco import aliases
 from gemma4_yoco.engine import kv_transfer, memory, sequence
 from gemma4_yoco.engine.config import EngineArgs, EngineConfig, resolve
 from gemma4_yoco.engine.core import Engine
@@ -39,6 +40,7 @@ class LLM:
     `config`, `inputs`, `model` and `engine` are for this project's own front ends, and may change.
     """
 
+    @aliases.also_takes(aliases.ENGINE)
     def __init__(
         self,
         model: "str | os.PathLike[str] | LLM",
@@ -64,14 +66,16 @@ class LLM:
         revision: str | None = None,
         chat_template: str | None = None,
         default_chat_template_kwargs: Mapping[str, Any] | None = None,
+        override_generation_config: Mapping[str, Any] | None = None,
     ) -> None:
         settings = {
             name: value for name, value in locals().items() if name not in ("self", "model")
         }
         if isinstance(model, LLM):
             config = resolve(EngineArgs(model.config.args.model, **settings), sharing=model.config)
-            own_template = chat_template is not None or default_chat_template_kwargs is not None
-            self._load(config, InputProcessor.of(config) if own_template else model.inputs, model)
+            own = (chat_template, default_chat_template_kwargs, override_generation_config)
+            shares_inputs = all(setting is None for setting in own)
+            self._load(config, model.inputs if shares_inputs else InputProcessor.of(config), model)
         else:
             config = resolve(EngineArgs(model, **settings))
             self._load(config, InputProcessor.of(config))
@@ -93,6 +97,7 @@ class LLM:
         """The backend that runs."""
         return self.config.backend.value
 
+    @aliases.also_takes(aliases.GENERATE)
     def generate(
         self, prompts: Prompts, sampling_params: Params = None, *, on_text: OnText | None = None
     ) -> list[Completion]:
@@ -106,6 +111,7 @@ class LLM:
         params = self.inputs.params(sampling_params, len(checked), streamed=on_text is not None)
         return complete(self.engine, self._task, checked, params, self.inputs.tokenizer, on_text)
 
+    @aliases.also_takes(aliases.CHAT)
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],

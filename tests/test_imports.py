@@ -15,6 +15,7 @@ PACKAGES = ["kv_layout", "pallas_kernels", "gemma4_yoco"]  # each may import tho
 LAYERS = [  # of gemma4_yoco, likewise
     "__version__",
     "errors",
+    "aliases",
     "compat",
     "runtime",
     "text",

@@ -2,9 +2,11 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+from gemma4_yoco import __version__
 from gemma4_yoco.cli.bench import bench
 from gemma4_yoco.cli.chat import chat
 from gemma4_yoco.cli.convert import convert
@@ -15,6 +17,7 @@ from gemma4_yoco.cli.output import report, terminal
 from gemma4_yoco.cli.parity import parity
 from gemma4_yoco.cli.plan import plan
 from gemma4_yoco.cli.serve import serve
+from gemma4_yoco.cli.spellings import EngineCommand, ServeCommand
 
 _COMMANDS = (generate, chat, serve, plan, bench, parity, convert)
 _PACKAGES = ("gemma4_yoco", "kv_layout", "pallas_kernels")
@@ -29,11 +32,13 @@ def main(args: Sequence[str] | None = None) -> int:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+    app.callback()(_before_any_command)
     for command in _COMMANDS:
-        app.command()(with_groups(command))
+        kind = {serve: ServeCommand, convert: None}.get(command, EngineCommand)
+        app.command(cls=kind)(with_groups(command))
     benchmarks = typer.Typer(help="Measure accuracy on a benchmark.", rich_markup_mode=None)
     for benchmark in (mmlu, gsm8k):
-        benchmarks.command()(with_groups(benchmark))
+        benchmarks.command(cls=EngineCommand)(with_groups(benchmark))
     app.add_typer(benchmarks, name="eval")
 
     args = sys.argv[1:] if args is None else args
@@ -51,3 +56,17 @@ def main(args: Sequence[str] | None = None) -> int:
             raise
         report(error)
         return 1
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"gemma4-yoco {__version__}")
+        raise typer.Exit
+
+
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass

@@ -99,6 +99,9 @@ class EngineOptions(MemoryOptions):
     default_chat_template_kwargs: Annotated[
         Any, _option("Template variables, as a JSON object.", parser=json.loads, metavar="JSON")
     ] = None
+    override_generation_config: Annotated[
+        Any, _option("Sampling defaults, as a JSON object.", parser=json.loads, metavar="JSON")
+    ] = None
 
     @cached_property
     def config(self) -> "EngineConfig":

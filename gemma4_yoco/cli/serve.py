@@ -22,7 +22,8 @@ def serve(
         str | None, typer.Option(envvar=API_KEY_VARIABLE, help="Require this bearer token.")
     ] = None,
     served_model_name: Annotated[
-        str | None, typer.Option(help="The model's name in the API.", show_default="--model")
+        list[str] | None,
+        typer.Option(help="The model's name in the API, then any others.", show_default="--model"),
     ] = None,
     max_queue: Annotated[
         int, typer.Option(help="Most sequences, running or waiting. More get a 429.")
@@ -41,9 +42,11 @@ def serve(
         ),
     ] = "",
 ) -> None:
-    """Serve OpenAI's and Anthropic's APIs."""
+    """Serve OpenAI's and Anthropic's APIs. vLLM's and SGLang's flags work too."""
+    name, *other_names = served_model_name or [""]
     settings = Settings(
-        served_model_name=served_model_name,
+        served_model_name=name or None,
+        other_model_names=tuple(other_names),
         api_key=api_key,
         max_queue=max_queue,
         max_body_bytes=max_body_bytes,

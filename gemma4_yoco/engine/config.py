@@ -53,6 +53,7 @@ class EngineArgs:
     revision: str | None = None
     chat_template: str | None = None
     default_chat_template_kwargs: Mapping[str, Any] | None = None
+    override_generation_config: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name in ("fast_prefill", "prefix_cache"):

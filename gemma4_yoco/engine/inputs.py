@@ -47,7 +47,8 @@ class InputProcessor:
             chat_template_kwargs=args.default_chat_template_kwargs,
         )
         length = args.max_model_len or model.max_positions
-        return cls(loaded, checkpoint.generation, model.vocab_size, length)
+        defaults = checkpoint.generation.overridden(args.override_generation_config or {})
+        return cls(loaded, defaults, model.vocab_size, length)
 
     def prompt(self, given: Any, room: int = 0, label: str = "the prompt") -> Prompt:
         """Text, token ids or a mapping as vLLM takes it, leaving `room` for so many more tokens."""

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from gemma4_yoco.aliases import SAMPLING, also_takes
 from gemma4_yoco.errors import SettingError
 
 MAX_LOGPROBS = 20
@@ -29,6 +30,13 @@ class GenerationDefaults:
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
+
+    def overridden(self, settings: Mapping[str, Any]) -> Self:
+        """With a user's sampling settings. None takes the authors' away."""
+        if unknown := [name for name in settings if name not in _NEUTRAL]:
+            _refuse("a key of override_generation_config", " or ".join(_NEUTRAL), unknown[0])
+        checked = SamplingParams(**settings)
+        return replace(self, **{name: getattr(checked, name) for name in settings})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +131,9 @@ class SamplingParams:
             choices = (getattr(self, name), getattr(defaults, name), neutral)
             filters[name] = next(choice for choice in choices if choice is not None)
         return replace(self, **filters)
+
+
+SamplingParams.__init__ = also_takes(SAMPLING)(SamplingParams.__init__)  # type: ignore[method-assign]
 
 
 def _integer(name: str, value: Any, low: int, high: int) -> int:

@@ -84,12 +84,12 @@ def create_app(engine: AsyncEngine, settings: Settings) -> FastAPI:
 
     @keyed.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [card, *(card | {"id": n} for n in served.other_names)]}
 
     @keyed.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
         served.check_name(name)
-        return card
+        return card | {"id": name}
 
     @keyed.get("/metrics", response_class=Response)
     async def prometheus() -> Response:
@@ -138,6 +138,7 @@ def _served(engine: AsyncEngine, settings: Settings) -> Served:
         engine.vocab_size,
         engine.max_model_len,
         settings.max_queue,
+        other_names=settings.other_model_names,
     )
 
 

@@ -27,9 +27,10 @@ class Served:
     vocab_size: int
     max_model_len: int
     max_sequences: int  # that the server holds at once
+    other_names: tuple[str, ...] = ()  # which requests may use too
 
     def check_name(self, name: str | None) -> None:
-        if name not in (None, self.name):
+        if name not in (None, self.name, *self.other_names):
             message = f"the model here is {self.name}, not {name!r}"
             raise ApiError(message, "model", status=404, code="model_not_found")
 

@@ -11,6 +11,7 @@ _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*A-Z]+")  # as a browser writ
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     served_model_name: str | None = None
+    other_model_names: tuple[str, ...] = ()  # which requests may use too
     api_key: str | None = field(default=None, repr=False)
     max_queue: int = 1024  # sequences, running or waiting
     max_body_bytes: int = 8 * 2**20

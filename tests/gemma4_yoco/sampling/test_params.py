@@ -7,12 +7,12 @@ from gemma4_yoco.errors import SettingError
 from gemma4_yoco.sampling.params import SamplingParams
 
 BAD = {
-    "max_tokens": [0, -1, 1.5, "8", None, True, 2**31],
+    "max_tokens": [0, -1, 1.5, "8", True, 2**31],
     "temperature": [-0.1, float("nan"), float("inf"), "0", True, np.True_, 10**400, 1j, [1]],
     "top_k": [-2, 2.5, False, np.eye(3)],
     "top_p": [0, 1.01, np.float32("nan")],
     "min_p": [-0.1, 2],
-    "seed": [-1, 2**64, 10**5000, 0.5],
+    "seed": [-2, 2**64, 10**5000, 0.5],
     "stop": ["", ["a", ""], [1], 7, b"a", {"a": 1}],
     "stop_token_ids": [3, "3", [-1], [1.5], [True]],
     "ignore_eos": [1, "no", None],

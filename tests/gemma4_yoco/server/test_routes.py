@@ -80,6 +80,12 @@ def test_every_route_has_the_same_limits_and_key(serve, path):
     connection.close()
 
 
+def test_requests_may_use_any_of_the_models_names(serve):
+    server = serve(served_model_name="a", other_model_names=("b",))
+    assert [model.id for model in server.client.models.list()] == ["a", "b"]
+    assert server.client.responses.create(model="b", input="Hi").model == "a"
+
+
 def test_the_version_is_the_packages(server):
     assert server.fetch("/version").json == {"version": gemma4_yoco.__version__}
 
