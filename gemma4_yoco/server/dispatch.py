@@ -27,7 +27,7 @@ class Dispatcher:
         self._tickets: set[Ticket] = set()
         self._uploads: set[asyncio.Timeout] = set()
         self._aborted: ApiError | None = None
-        self._mail: deque[tuple[asyncio.Queue[Event], Event]] = deque()
+        self._mail: deque[tuple[Ticket, Event]] = deque()
         self._woken = False
         metrics.held.set_function(lambda: self._held)
 
@@ -52,7 +52,7 @@ class Dispatcher:
 
     @contextmanager
     def admit(self) -> Iterator["Ticket"]:
-        """Holds a place from before a request is parsed until its reply ends, however it ends."""
+        """Holds a place from before a request is parsed until its work ends, however it ends."""
         self.check_health()
         self._loop = asyncio.get_running_loop()
         ticket = Ticket(self)
@@ -77,9 +77,9 @@ class Dispatcher:
         for ticket in self._tickets:
             ticket.fail(error)
 
-    def post(self, inbox: asyncio.Queue[Event], event: Event) -> None:
+    def post(self, ticket: "Ticket", event: Event) -> None:
         """Waking the loop is a system call, so a step's tokens share one."""
-        self._mail.append((inbox, event))
+        self._mail.append((ticket, event))
         if not self._woken:
             self._woken = True
             with suppress(RuntimeError):  # the loop has closed, and nobody waits for this
@@ -88,8 +88,8 @@ class Dispatcher:
     def _deliver(self) -> None:
         self._woken = False
         while self._mail:
-            inbox, event = self._mail.popleft()
-            inbox.put_nowait(event)
+            ticket, event = self._mail.popleft()
+            ticket.receive(event)
 
 
 class Ticket:
@@ -111,13 +111,24 @@ class Ticket:
             request = Request(
                 Prompt(np.array(choice.prompt), choice.cache_salt),
                 choice.params,
-                partial(_post_token, dispatcher, self._inbox, index),
-                on_error=partial(dispatcher.post, self._inbox),
+                partial(self._post_token, index),
+                on_error=partial(dispatcher.post, self),
                 constraint=choice.constraint,
                 client=self,
             )
             dispatcher.engine.submit(request)
             self._live[index] = request
+
+    def _post_token(self, index: int, token: Token) -> bool:
+        self._dispatcher.post(self, (index, token))
+        return False
+
+    def receive(self, event: Event) -> None:
+        """A finished sequence gives up its place at once, even if its client is not reading."""
+        self._inbox.put_nowait(event)
+        if self._places and isinstance(event, tuple) and event[1].finish_reason:
+            self._dispatcher.hold(-1)
+            self._places -= 1
 
     async def pieces(self) -> AsyncIterator[tuple[int, Piece]]:
         """Each choice's pieces as they come. Text is made here, not on the engine's thread."""
@@ -143,17 +154,15 @@ class Ticket:
         metrics.latency.observe(time.perf_counter() - self._arrival)
 
     def fail(self, error: BaseException) -> None:
-        """Frees the pages at once, and has `pieces` raise `error`."""
+        """Frees the pages at once, and has `pieces` raise `error` ahead of any unread tokens."""
         for request in self._live.values():
             self._dispatcher.engine.cancel(request)
+        while not self._inbox.empty():
+            self._inbox.get_nowait()
         self._inbox.put_nowait(error)
 
     def close(self) -> None:
         while self._live:
             self._dispatcher.engine.cancel(self._live.popitem()[1])
         self._dispatcher.hold(-self._places)
-
-
-def _post_token(dispatcher: Dispatcher, inbox: asyncio.Queue[Event], at: int, token: Token) -> bool:
-    dispatcher.post(inbox, (at, token))
-    return False
+        self._places = 0

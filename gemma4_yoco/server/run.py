@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 import uvicorn
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from gemma4_yoco.engine.async_engine import AsyncEngine
 from gemma4_yoco.errors import SettingError
@@ -20,6 +21,39 @@ _LAST_WORD_SECONDS = 2  # for aborted replies to be sent, once the drain's time 
 # A thread's stack takes memory only as far as it is used.
 _STACK_BYTES = 256 * 2**20
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, or a close could race a request
+STALL_SECONDS = 60.0
+
+
+class _Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+    """Drops a client that has read none of its waiting reply for `STALL_SECONDS`."""
+
+    _check: asyncio.TimerHandle | None = None
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._check_later()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._cancel_check()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        self._cancel_check()
+
+    def _check_later(self) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        self._check = self.loop.call_later(STALL_SECONDS, self._drop_if_stalled, unsent)
+
+    def _drop_if_stalled(self, unsent_before: int) -> None:
+        if self.transport.get_write_buffer_size() < unsent_before:
+            self._check_later()
+        else:
+            self.transport.abort()
+
+    def _cancel_check(self) -> None:
+        if self._check:
+            self._check.cancel()
 
 
 class Server(uvicorn.Server):
@@ -35,6 +69,7 @@ class Server(uvicorn.Server):
             log_config=None,  # its own would close the handlers that the process has
             log_level="warning",
             lifespan="off",
+            http=_Connection,
             ws="none",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=int(settings.drain_seconds) + _LAST_WORD_SECONDS,

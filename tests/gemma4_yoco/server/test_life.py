@@ -1,6 +1,7 @@
 """The queue, disconnections, failures, the key, metrics and the drain."""
 
 import json
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import openai
 import pytest
 
 from gemma4_yoco.errors import SettingError
+from gemma4_yoco.server import run
 from gemma4_yoco.server.run import bind
 from gemma4_yoco.server.settings import Settings
 from tests.gemma4_yoco.server.scripted import eventually
@@ -55,6 +57,41 @@ def test_a_client_that_leaves_frees_its_place(serve, streamed):
     held(server, n=2, stream=streamed).close()
     eventually(lambda: server.metric('requests_total{status="499"}') == 1)
     assert not server.service.live and server.metric("held") == 0
+
+
+def not_reading(server, streamed):
+    """A client whose reply is far larger than the buffers on its way."""
+    server.service.script = "a" * 1000
+    server.server.servers[0].sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    body = json.dumps({"prompt": "a", "n": 8, "max_tokens": 999, "logprobs": 3, "stream": streamed})
+    client = socket.socket()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    client.connect(("127.0.0.1", server.port))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}"
+    client.sendall(f"{head}\r\n\r\n{body}".encode())
+    eventually(lambda: len(server.service.requests) == 8)
+    return client
+
+
+def test_a_client_that_stops_reading_gives_up_its_places(serve):
+    server = serve(max_queue=8)
+    eventually(lambda: server.server.started)
+    with not_reading(server, streamed=True):
+        eventually(lambda: server.metric("held") == 0)
+        assert server.metric('requests_total{status="200"}') == 0  # its reply is still waiting
+        assert len(server.complete(n=8, max_tokens=1).choices) == 8
+    eventually(lambda: server.metric("held") == 0)
+
+
+def test_a_client_that_stops_reading_is_dropped(serve, streamed, monkeypatch, caplog):
+    monkeypatch.setattr(run, "STALL_SECONDS", 0.2)
+    server = serve()
+    eventually(lambda: server.server.started)
+    with not_reading(server, streamed):
+        state = server.server.server_state
+        eventually(lambda: not (state.connections or state.tasks))
+    assert server.metric(f'requests_total{{status="{499 if streamed else 200}"}}') == 1
+    assert not caplog.records
 
 
 def test_a_client_that_leaves_half_way_through_its_body_is_no_fault(serve, caplog):
