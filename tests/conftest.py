@@ -13,6 +13,10 @@ gc.set_threshold(50_000, 20, 100)
 # The GPU is shared between test processes, and with torch in the transformers comparison.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+# There is a worker for each core already.
+for library in ("OMP", "OPENBLAS"):
+    os.environ.setdefault(f"{library}_NUM_THREADS", "1")
+
 # For tensor parallelism. Subprocesses get as many, so that they share compiled programs.
 jax.config.update("jax_num_cpu_devices", int(os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")))
 

@@ -37,8 +37,11 @@ def calm_error(actual, truth):
     return np.quantile(np.linalg.norm(actual - truth, axis=1) / np.linalg.norm(truth, axis=1), 0.1)
 
 
-def shorten(preset, layers, monkeypatch):
-    fields = presets.PRESETS[preset] | {"num_hidden_layers": layers}
+def shorten(preset, layers, monkeypatch, **changes):
+    """So that the workers' models fit on one card together."""
+    fields = presets.PRESETS[preset] | {"num_hidden_layers": layers} | changes
+    if "layer_types" in fields:
+        fields["layer_types"] = fields["layer_types"][:layers]
     monkeypatch.setitem(presets.PRESETS, preset, fields)
 
 
@@ -60,6 +63,7 @@ def transformers_logits(name, dtype, prompts, last):
 def test_bfloat16_logits_are_as_close_to_float32_as_transformers_own(name, monkeypatch):
     # Through all 24 of Qwen's random layers, transformers' own error is too large to judge by.
     shorten("Qwen3.5-0.8B", 8, monkeypatch)
+    shorten("gemma-4-E2B", 15, monkeypatch, num_kv_shared_layers=5)
     llm = LLM(name, **SETTINGS)
     rng, config = np.random.default_rng(0), llm.model.config
     prompts = [rng.integers(config.vocab_size, size=length) for length in LENGTHS]
@@ -97,27 +101,27 @@ def test_bfloat16_logits_are_as_close_to_float32_as_transformers_own(name, monke
 
 
 @pytest.mark.parametrize(
-    ("name", "layers", "quantization"),
+    ("name", "quantization"),
     [
-        ("gemma-4-26B-A4B", 6, None),
-        ("gemma-4-26B-A4B", 2, "fp8"),
-        ("gemma-4-31B", 2, None),
-        ("gpt-oss-20b", 2, None),
+        ("gemma-4-26B-A4B", None),
+        ("gemma-4-26B-A4B", "fp8"),
+        ("gemma-4-31B", None),
+        ("gpt-oss-20b", None),
     ],
 )
 def test_large_models_first_layers_lose_no_more_on_mosaic_than_on_xla(
-    name, layers, quantization, monkeypatch
+    name, quantization, monkeypatch
 ):
-    """Whole, they would not fit in float32."""
-    shorten(name, layers, monkeypatch)
+    """A sliding layer and a global one. Whole, the models would not fit in float32."""
+    shorten(name, 2, monkeypatch, vocab_size=2**15, eos_token_id=1)
     rng = np.random.default_rng(0)
-    batches = [[rng.integers(200_000, size=length) for length in LENGTHS] for _ in range(16)]
+    batches = [[rng.integers(2**15, size=length) for length in LENGTHS] for _ in range(16)]
 
     def logprobs(**changes):
         gc.collect()  # the last model's weights
         llm = LLM(f"random:{name}", **SETTINGS | changes, quantization=quantization)
         # Few rows go to the decode kernels, and many to those of prefill.
-        few = [rows for prompts in batches for rows in llm.next_logprobs(prompts)]
+        few = [rows for prompts in batches for rows in llm.next_logprobs(prompts, last=2)]
         # The rows whose routing flips decide the error, so it takes hundreds to estimate it.
         many = [rows for prompts in batches[:4] for rows in llm.next_logprobs(prompts, last=32)]
         return few, many
@@ -135,7 +139,7 @@ def test_large_models_first_layers_lose_no_more_on_mosaic_than_on_xla(
 
 def assert_scored_as_on_xla(prompts, *results):
     """Each result is the new tokens and their log-probabilities, by prompt."""
-    oracle = LLM("random:tiny", dtype="float32", attention="xla")
+    oracle = LLM("random:tiny", **SETTINGS | {"dtype": "float32", "attention": "xla"})
     for tokens, logprobs in results:
         whole = [[*prompt, *new] for prompt, new in zip(prompts, tokens, strict=True)]
         expected = oracle.score(whole, start=[len(prompt) for prompt in prompts])
@@ -152,7 +156,7 @@ def test_jitted_generate_and_llm_agree_with_the_xla_backend(layout, page_size):
     prompts = [rng.integers(512, size=length) for length in (300, 1, 77)]
     params = SamplingParams(max_tokens=40, temperature=1, seed=0, ignore_eos=True, logprobs=0)
     settings = {"kv_layout": layout, "page_size": page_size, "max_batch_tokens": 256}
-    llm = LLM("random:tiny", dtype="bfloat16", attention="mosaic", **settings)
+    llm = LLM("random:tiny", **SETTINGS | settings)
     out = gemma4_yoco.generate(llm.model, prompts, params, attention="mosaic", **settings)
     jitted = np.asarray(out.tokens).tolist(), out.logprobs
     assert_scored_as_on_xla(prompts, jitted, result_of(llm.generate(prompts, params)))

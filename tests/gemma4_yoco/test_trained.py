@@ -19,7 +19,9 @@ RUNS = GOLDEN["continuations"]
 GREEDY = SamplingParams(max_tokens=len(RUNS[0]["ids"]), temperature=0, ignore_eos=True)
 LAYOUTS = ("page-major", "layer-major")
 SIZES = {"max_model_len": 512, "max_num_seqs": 4, "max_batch_tokens": 256}
-NEAR_TIE = 0.25  # nats between two tokens, within which bfloat16 may choose the other
+# Nats between two tokens, within which bfloat16 may choose the other. Rounding moves that gap by
+# 0.02, and the first continuation has one of 0.004.
+NEAR_TIE = 0.1
 
 
 def perplexity(llm):
@@ -59,20 +61,18 @@ def flags(layout, **sizes):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_on_the_mosaic_kernels_perplexity_holds_and_drafts_change_no_text(layout):
+def test_on_the_mosaic_kernels_perplexity_holds_and_drafts_change_only_near_ties(layout):
     llm = LLM(MODEL, attention="mosaic", kv_layout=layout, **SIZES)
     drafting = LLM(llm, attention="mosaic", kv_layout=layout, **SIZES, draft=ASSISTANT)
     ours, plain, drafted = perplexity(llm), continue_prompts(llm), continue_prompts(drafting)
     accepted = np.mean([completion.accepted_length for completion in drafted])
-    same = [
-        [c.text == run["text"] for c, run in zip(each, RUNS, strict=True)]
-        for each in (plain, drafted)
-    ]
-    print(f"perplexity {ours:.4f}, accepted length {accepted:.2f}, float32's text: {same}")
+    same = [one.text == other.text for one, other in zip(plain, drafted, strict=True)]
+    print(f"perplexity {ours:.4f}, accepted length {accepted:.2f}, the same text: {same}")
+    print(*(run["prompt"] + c.text for run, c in zip(RUNS, drafted, strict=True)), sep="\n\n")
     assert ours == pytest.approx(GOLDEN["perplexity"], rel=0.01)
     assert accepted > 1.5
-    assert [completion.text for completion in drafted] == [completion.text for completion in plain]
-    for completion, run in zip(plain, RUNS, strict=True):
+    # Drafts are verified by other kernels than decode's, which round in another order.
+    for completion, run in zip(plain + drafted, RUNS + RUNS, strict=True):
         assert_greedy_but_for_near_ties(run, completion.token_ids)
 
 

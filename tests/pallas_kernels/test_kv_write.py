@@ -75,12 +75,15 @@ def test_a_page_outside_the_pool_is_not_written(layout, backend):
     np.testing.assert_array_equal(np.asarray(after.data, "f4"), np.asarray(pool.data, "f4"))
 
 
+IN_TURN = [pytest.mark.gpu, pytest.mark.xdist_group("large-pools")]  # each takes 4.4 GiB
+
+
 @pytest.mark.parametrize(
     ("layout", "backend", "tokens"),
     [
         (Layout.PAGE_MAJOR, Backend.XLA, 1),
         pytest.param(Layout.LAYER_MAJOR, Backend.XLA, 48, marks=pytest.mark.slow),
-        *(pytest.param(one, "mosaic", n, marks=pytest.mark.gpu) for one in Layout for n in (1, 48)),
+        *(pytest.param(one, "mosaic", n, marks=IN_TURN) for one in Layout for n in (1, 48)),
     ],
 )
 def test_offsets_above_two_to_the_31_land_right_and_in_place(layout, backend, tokens):

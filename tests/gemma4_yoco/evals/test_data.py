@@ -157,7 +157,8 @@ def test_data_comes_from_the_hub_by_default(hub, mmlu, gsm8k):  # noqa: F811
         (GSM8K, gsm8k, "main", ("train", "test"), lines),
     ):
         wanted = {f"{folder}/{s}-00000-of-00001.parquet": as_parquet(records(s)) for s in splits}
-        hub.files = Files(wanted | {f"{folder}/auxiliary_train-00000-of-00001.parquet": b"large"})
+        unwanted = {f"{folder}/auxiliary_train-00000-of-00001.parquet": b"large"}
+        hub.commits[hub.refs["main"]] = Files(wanted | unwanted)
         assert asked(benchmark, None) == expected
     assert not [name for name in hub.requested if "auxiliary" in name]
 

@@ -67,7 +67,7 @@ def test_the_engine_and_generate_hand_the_assistant_the_same_past(plain, monkeyp
         jax.debug.callback(lambda rows: seen.append(rows[0].tolist()), drafts, ordered=True)
         return num_accepted(drafts, tokens)
 
-    monkeypatch.setattr(verify, "agreed", spy)
+    monkeypatch.setattr(verify, "num_accepted", spy)
     folder, golden, options = GOLDENS / "assistant-centroids", ALL[2], {"num_draft_tokens": 3}
     llm = poisoned(LLM(plain, draft=folder, **options, **SETTINGS | {"page_size": 1}))
     runs = []
@@ -189,7 +189,7 @@ def test_drawn_tokens_keep_the_targets_distribution_unless_the_rule_is_broken(mo
         seconds[first] = second
     monkeypatch.setattr(verify, "look_up", lambda x, i, k: jnp.array(seconds)[x[i]][None])
     if broken:
-        monkeypatch.setattr(verify, "agreed", lambda drafts, _: jnp.ones(len(drafts), int))
+        monkeypatch.setattr(verify, "num_accepted", lambda drafts, _: jnp.ones(len(drafts), int))
     params = SamplingParams(max_tokens=3, temperature=9, top_k=3, ignore_eos=True)
     options = {"draft": "ngram", "num_draft_tokens": 1, "max_batch_tokens": 16 * draws}
     out = generate(llm.model, [prompt] * draws, params, key=jax.random.key(0), **options)
