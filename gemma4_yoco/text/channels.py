@@ -1,5 +1,6 @@
 """Tell a model's thinking from its answer, by the marker tokens that its family writes."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -67,21 +68,25 @@ class Harmony(Channels):
         start, channel, self._message, end = map(tokenizer.token_id, HARMONY)
         self._to_header = {start, channel, end}
         self._header: list[int] = []
+        self.recipient: str | None = None  # of the current message, as in `functions.weather`
         if (at := _last(prompt_ids, self._to_header)) is not None:
             for token_id in prompt_ids[at:]:
                 self.read(int(token_id))
 
     def read(self, token_id: int) -> Channel:
         if token_id in self._to_header:
-            self.current = Channel.MARKUP
+            self.current, self.recipient = Channel.MARKUP, None
+            self._header.append(token_id)
         elif self.current is not Channel.MARKUP:
             return self.current
         elif token_id != self._message:
             self._header.append(token_id)
         else:
-            header, self._header = self._tokenizer.decode(self._header), []
+            header = self._tokenizer.decode(self._header, skip_special_tokens=False)
+            addressed = re.search(r"to=([^\s<]*)", header)
+            self._header, self.recipient = [], addressed[1] if addressed else None
             # Commentary is meant for the user, unless it is addressed to a tool.
-            private = "analysis" in header or "to=" in header
+            private = "analysis" in header or addressed
             self.current = Channel.THOUGHT if private else Channel.ANSWER
         return Channel.MARKUP
 

@@ -32,6 +32,11 @@ class ChatTemplate:
     def variables(self) -> frozenset[str]:
         return self.plain.variables | self.tool_use.variables
 
+    @property
+    def sample_call(self) -> str:
+        """A conversation that ends with a call of `f`, or nothing if calls are not rendered."""
+        return self.tool_use.sample_call
+
     def render(
         self,
         messages: Sequence[Message],
@@ -60,7 +65,7 @@ class ChatTemplate:
 
     def stop_tokens(self, special: Sequence[str]) -> set[str]:
         """Those of the `special` tokens with which the template ends an answer, or calls."""
-        answered, called = self.plain.turn_end.strip(), self.tool_use.sample_call.rstrip()
+        answered, called = self.plain.turn_end.strip(), self.sample_call.rstrip()
         stops = {token for token in special if answered.startswith(token)}
         # What ends both may be a header that the template always writes.
         return stops | {t for t in special if called.endswith(t) and not answered.endswith(t)}

@@ -80,7 +80,7 @@ def adapt_messages(messages: Sequence[Message], template: Template) -> list[Mess
             raise PromptError("a tool's message must follow an assistant's message with its call")
         if calls and not template.sample_call:
             raise PromptError("this model's chat template has no place for past tool calls")
-        if len(calls) > 1:
+        if calls:
             results = _in_order(calls, results)
         if len(calls) > 1 and template.reads_one_call:
             for at, call in enumerate(calls):

@@ -18,17 +18,17 @@ class Tokenizer:
         self._backend, self.special_ids = _compile(spec)
         self._template = template
         adds_bos = self._backend.encode("a").ids[:1] == [bos_id]
-        self._bos_id = bos_id if needs_bos or adds_bos else None
+        self.bos_id = bos_id if needs_bos or adds_bos else None
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt's ids, after exactly one BOS if the model was trained with one."""
         if not text:
             raise PromptError("the prompt is empty")
         ids = self._encode(text, add_special_tokens=True)
-        if self._bos_id is None:
+        if self.bos_id is None:
             return ids
-        start = next((i for i, token in enumerate(ids) if token != self._bos_id), len(ids))
-        return [self._bos_id, *ids[start:]]
+        start = next((i for i, token in enumerate(ids) if token != self.bos_id), len(ids))
+        return [self.bos_id, *ids[start:]]
 
     def render_chat(
         self,
