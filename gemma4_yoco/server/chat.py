@@ -4,16 +4,17 @@ import uuid
 from collections import Counter
 
 from gemma4_yoco.engine.async_engine import Token
-from gemma4_yoco.errors import PromptError
 from gemma4_yoco.server import conversation
-from gemma4_yoco.server.choice import Choice, Piece
+from gemma4_yoco.server.calls import CallDelta
+from gemma4_yoco.server.choice import Piece
 from gemma4_yoco.server.errors import ApiError
-from gemma4_yoco.server.grammar import Grammar, checked
+from gemma4_yoco.server.grammar import ANY_TEXT, SHORT_TEXT, Grammar
 from gemma4_yoco.server.job import LEAST_LOGPROB, Job, Json, Served
 from gemma4_yoco.server.protocol import ChatRequest
-from gemma4_yoco.server.tools import Call, CallReader, Tools
+from gemma4_yoco.server.structured import answer_rule
+from gemma4_yoco.server.tools import Tools
 from gemma4_yoco.server.vocabulary import Constraint
-from gemma4_yoco.text import TextStream
+from gemma4_yoco.text.messages import text_of
 
 
 class ChatJob(Job):
@@ -24,59 +25,79 @@ class ChatJob(Job):
         request, tokenizer = ChatRequest.parse(fields), served.tokenizer
         super().__init__(served, request, prompts=1)
         self._begun: set[int] = set()
-        self._calls: Counter[int] = Counter()  # streamed so far, by choice
+        self._calls: Counter[int] = Counter()  # begun so far, by choice
 
-        tools = Tools(request, tokenizer)
-        try:
-            variables = conversation.variables(request, tokenizer.chat_variables)
-            messages = conversation.messages(request, tokenizer.chat_variables)
-            text = conversation.render(tokenizer, messages, variables)
-        except PromptError as error:
-            raise ApiError(str(error), "messages") from None
-        ids = served.encode(text, tokenizer.encode_rendered, "messages")
+        grammar = Grammar(tokenizer)
+        tools = Tools(request, tokenizer, served.vocabulary, grammar)
+        self._prompt_text, thinking = conversation.render(request, tokenizer)
         most = request.max_completion_tokens or request.max_tokens
+        ids = self._prompt_ids(self._prompt_text, most, "messages")
         room = served.room(ids, most, "messages")
-        constraint = self._form(tools, ids, thinking=variables.get("enable_thinking", False))
+        constraint = self._turn(grammar, tools, ids, thinking)
+        self._echo = self._begun_answer() if request.echo else ""
 
         logprobs = (request.top_logprobs or 0) if request.logprobs else None
-        answer_is_call = tools.forced and not tools.native
         for number in range(request.n):
-            params = request.sampling(number, most or room, logprobs)
-            stop = () if answer_is_call else tuple(params.stop)  # stop strings cut content alone
-            choice = Choice(
-                ids,
-                params,
-                TextStream(tokenizer, ids, stop, params.skip_special_tokens),
-                constraint and constraint.copy(),
-                answer_is_call=answer_is_call,
-            )
-            if request.tools and tools.native:
-                choice.call_reader = CallReader(tokenizer, served.vocabulary)
-            self.choices.append(choice)
+            params = request.sampling(number, most or room, logprobs, request.prompt_logprobs)
+            choice = self._add_choice(ids, params, constraint, split_reasoning=True)
+            choice.call_reader = tools.reader(ids)
 
-    def _form(self, tools: Tools, prompt: list[int], thinking: bool) -> Constraint | None:
-        request, grammar = self._request, Grammar(self._served.tokenizer)
-        schema = request.answer_schema
-        if schema is None and not request.tools:
-            return None
-        answer = None if schema is None else grammar.json(checked(schema, "response_format"))
-        start = f"{grammar.preamble(prompt, thinking)} {tools.rule(grammar, answer)}"
-        param = "tools" if request.tools else "response_format"
-        return self._constraint(grammar.lark(start), param)
+    def _turn(
+        self, grammar: Grammar, tools: Tools, prompt: list[int], thinking: bool
+    ) -> Constraint | None:
+        request = self._request
+        answer, param = answer_rule(request, grammar)
+        if answer is None and not request.tools:
+            return self._constraint(None, param)
+        calls = tools.rule()
+        if calls and request.structured_outputs and request.structured_outputs.grammar:
+            raise ApiError("a grammar cannot be used with tools, whose tokens it may hold", param)
+        param = "tools" if request.tools and answer is None else param
+        answer = None if tools.forced else answer or ANY_TEXT
+        thought = ANY_TEXT if thinking else None
+        if request.tools and not thinking:  # Gemma 4 may open one all the same
+            thought = SHORT_TEXT if tools.forced else ANY_TEXT
+        start = grammar.turn(prompt, answer, calls, thought)
+        return self._constraint(grammar.source(start), param)
+
+    def _begun_answer(self) -> str:
+        last = conversation.messages(self._request)[-1]
+        return text_of(last["content"]) if last["role"] == "assistant" else ""
+
+    def whole(self, pieces: list[list[Piece]]) -> Json:
+        return super().whole(pieces) | self._about_prompt()
 
     def first_chunks(self) -> list[Json]:
         """The `openai` client needs choices to begin in order, and counts twice any logprobs that
         a later choice begins with."""
         return [self.chunk(index, Piece()) for index in range(len(self.choices))]
 
+    def chunk(self, index: int, piece: Piece) -> Json:
+        about = {} if self._begun else self._about_prompt(scores=False)
+        chunk = super().chunk(index, piece) | about
+        if index == 0 and piece.tokens and self.choices[0].generated == 1:
+            chunk |= self._prompt_scores(self.choices[0])  # known only from the first token on
+        return chunk
+
+    def _about_prompt(self, *, scores: bool = True) -> Json:
+        request, choice = self._request, self.choices[0]
+        about = self._prompt_scores(choice) if scores else {}
+        if request.return_token_ids:
+            about["prompt_token_ids"] = choice.prompt
+        if request.return_prompt_text:
+            about["prompt_text"] = self._prompt_text
+        return about
+
     def _write(self, index: int, piece: Piece) -> Json:
         message: Json = {}
+        text = piece.text
         if index not in self._begun:
             self._begun.add(index)
             message = {"role": "assistant", "content": None if piece.calls else ""}
-        if piece.text:
-            message["content"] = piece.text
-        if piece.reasoning:
+            text = self._echo + text
+        if text:
+            message["content"] = text
+        if piece.reasoning and self._request.include_reasoning:
             message["reasoning"] = message["reasoning_content"] = piece.reasoning
         if piece.calls:
             message["tool_calls"] = [self._call(index, call) for call in piece.calls]
@@ -85,20 +106,20 @@ class ChatJob(Job):
             logprobs = {"content": [self._logprobs(token) for token in piece.tokens]}
         return {"delta" if self.streamed else "message": message, "logprobs": logprobs}
 
-    def _call(self, index: int, call: Call) -> Json:
-        entry = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
-        place = {"index": self._calls[index]} if self.streamed else {}
-        self._calls[index] += 1
-        return {**place, **entry, "function": call._asdict()}
+    def _call(self, index: int, call: CallDelta) -> Json:
+        entry: Json = {"function": {"arguments": call.arguments}}
+        if call.name is not None:
+            self._calls[index] += 1
+            entry = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+            entry["function"] = call._asdict()
+        return {"index": self._calls[index] - 1, **entry} if self.streamed else entry
 
     def _logprobs(self, token: Token) -> Json:
-        vocabulary = self._served.vocabulary
-
         def entry(token_id: int, logprob: float) -> Json:
             return {
-                "token": vocabulary.spelling(token_id),
+                "token": self._spelling(token_id),
                 "logprob": max(logprob, LEAST_LOGPROB),
-                "bytes": list(vocabulary.bytes_of(token_id)),
+                "bytes": list(self._served.vocabulary.bytes_of(token_id)),
             }
 
         top = [entry(*alternative) for alternative in token.top.items()]

@@ -2,19 +2,18 @@
 
 import codecs
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
 from gemma4_yoco.engine.async_engine import Token
 from gemma4_yoco.errors import PromptError
 from gemma4_yoco.sampling.validation import token_ids
-from gemma4_yoco.server.choice import Choice, Piece
+from gemma4_yoco.server.choice import Piece
 from gemma4_yoco.server.errors import ApiError
-from gemma4_yoco.server.grammar import Grammar, checked
-from gemma4_yoco.server.job import LEAST_LOGPROB, Job, Json, Served
+from gemma4_yoco.server.grammar import Grammar
+from gemma4_yoco.server.job import LEAST_LOGPROB, Job, Json, Served, top_of
 from gemma4_yoco.server.protocol import CompletionRequest
-from gemma4_yoco.text import TextStream
+from gemma4_yoco.server.structured import answer_rule
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
@@ -27,42 +26,42 @@ class CompletionJob(Job):
         request = CompletionRequest.parse(fields)
         given: Any = request.prompt
         several = isinstance(given, list) and given and not isinstance(given[0], int)
-        self._prompts: list[str | list[int]] = given if several else [given]
+        self._prompts: list[str | list[int]] = list(given) if several else [given]
         super().__init__(served, request, len(self._prompts))
         self._cursors: dict[int, _Cursor] = {}
 
-        constraint = None
-        if (schema := request.answer_schema) is not None:
-            grammar = Grammar(served.tokenizer)
-            answer = grammar.json(checked(schema, "response_format"))
-            constraint = self._constraint(grammar.lark(answer), "response_format")
-        for ids in map(self._encode, self._prompts):
+        grammar = Grammar(served.tokenizer)
+        answer, param = answer_rule(request, grammar)
+        constraint = self._constraint(answer and grammar.source(answer), param)
+        most = _DEFAULT_MAX_TOKENS if request.max_tokens is None else request.max_tokens
+        counts = (request.logprobs if request.echo else None, request.prompt_logprobs)
+        scores = max((count for count in counts if count is not None), default=None)
+        for at, prompt in enumerate(self._prompts):
+            ids = self._encode(prompt, most)
+            if request.truncate_prompt_tokens is not None:
+                self._prompts[at] = ids  # to echo what the model read
             room = served.room(ids, request.max_tokens, "prompt")
-            most = _DEFAULT_MAX_TOKENS if request.max_tokens is None else request.max_tokens
             for number in range(request.n):
-                params = request.sampling(number, min(most, room) or 1, request.logprobs)
-                params = replace(params, prompt_logprobs=request.logprobs if request.echo else None)
-                stop, skip = tuple(params.stop), params.skip_special_tokens
-                choice = Choice(
-                    ids,
-                    params,
-                    TextStream(served.tokenizer, ids, stop, skip, split_reasoning=False),
-                    constraint and constraint.copy(),
-                    empty=not most,
-                )
-                self.choices.append(choice)
+                params = request.sampling(number, min(most, room) or 1, request.logprobs, scores)
+                self._add_choice(ids, params, constraint, split_reasoning=False).empty = not most
 
-    def _encode(self, prompt: str | list[int]) -> list[int]:
-        served = self._served
+    def _encode(self, prompt: str | list[int], max_tokens: int) -> list[int]:
         try:
-            if isinstance(prompt, str):
-                return served.encode(prompt, served.tokenizer.encode, "prompt")
-            served.room(prompt, None, "prompt")
-            return token_ids(prompt, served.vocab_size).tolist()
+            ids = self._prompt_ids(prompt, max_tokens, "prompt")
+            self._served.room(ids, None, "prompt")
+            return token_ids(ids, self._served.vocab_size).tolist()
         except PromptError as error:
             raise ApiError(str(error), "prompt") from None
 
     def _write(self, index: int, piece: Piece) -> Json:
+        choice, about = self.choices[index], {}
+        if index not in self._cursors:
+            about = self._prompt_scores(choice)
+            if self._request.return_token_ids:
+                about["prompt_token_ids"] = choice.prompt
+        return self._text(index, piece) | about
+
+    def _text(self, index: int, piece: Piece) -> Json:
         request, choice = self._request, self.choices[index]
         echo, echoing = "", request.echo and index not in self._cursors
         if echoing:
@@ -72,7 +71,7 @@ class CompletionJob(Job):
         if request.logprobs is None:
             return {"text": echo + piece.text, "logprobs": None}
 
-        spelling = self._served.vocabulary.spelling
+        spelling = self._spelling
         tokens = [*choice.prompt_tokens, *piece.tokens] if echoing else piece.tokens
         offsets = self._echo_offsets(index, echo) if echoing else []
         unscored = choice.prompt[:1] if echoing else []  # nothing predicts the first token
@@ -101,8 +100,9 @@ class CompletionJob(Job):
     def _top(self, token: Token) -> dict[str, float]:
         """The alternatives and the token itself. Of two that are spelt alike, the likelier."""
         top: dict[str, float] = {}
-        for token_id, logprob in (token.top | {token.id: token.logprob}).items():
-            top.setdefault(self._served.vocabulary.spelling(token_id), max(logprob, LEAST_LOGPROB))
+        alternatives = top_of(token, self._request.logprobs or 0)
+        for token_id, logprob in [*alternatives, (token.id, token.logprob)]:
+            top.setdefault(self._spelling(token_id), max(logprob, LEAST_LOGPROB))
         return top
 
 

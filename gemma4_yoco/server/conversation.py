@@ -1,89 +1,147 @@
-"""A chat request as its template wants it. What a template would drop unread is refused."""
+"""A chat request as `Tokenizer.render_chat` takes it.
+
+Clients replay whole messages, this server's and others', so history is read generously. Only what
+leaves the model without a call or its result is refused.
+"""
 
 from typing import Any
 
-from gemma4_yoco.server.body import count_values, parse_object
+from gemma4_yoco.errors import PromptError
+from gemma4_yoco.server.body import count_values
 from gemma4_yoco.server.errors import ApiError
-from gemma4_yoco.server.protocol import ChatMessage, ChatRequest
+from gemma4_yoco.server.protocol import ChatMessage, ChatRequest, PastCall
 from gemma4_yoco.text import Message, Tokenizer
+from gemma4_yoco.text.chat import PER_CONVERSATION
+from gemma4_yoco.text.messages import call_arguments
 
 MAX_VALUES = 2**17  # a template writes them one by one, and a body of millions takes half a minute
 
-_OURS = {"messages", "tools", "add_generation_prompt"}  # variables that the server sets
-_ROLE_OF = {
-    "reasoning_content": "assistant",
-    "tool_calls": "assistant",
-    "tool_call_id": "tool",
-    "name": "tool",
-}
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_THOUGHT_PARTS = ("thinking", "reasoning", "redacted_thinking")
+_CALL_PARTS = ("tool_use", "tool_call", "function_call")  # LangChain's copies of `tool_calls`
+_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}  # gpt-oss knows three
 
 
-def messages(request: ChatRequest, known: frozenset[str]) -> list[Message]:
-    """`known` holds the variables that the template reads."""
-    calls: set[str] = set()  # those that a tool's message may answer
-    for index, message in enumerate(request.messages):
-        where = f"messages[{index}]"
-        for name, role in _ROLE_OF.items():
-            if getattr(message, name) and message.role != role:
-                raise ApiError(f"{where}.{name} is only for the role {role}", f"{where}.{name}")
-        if message.tool_calls and "tools" not in known:
-            raise ApiError("this model's chat template has no place for past tool calls", where)
-        if message.role != "tool":
-            calls = {call.id for call in message.tool_calls}
-        elif message.tool_call_id not in calls:
-            raise ApiError(f"{where} answers no call of the assistant's message before it", where)
-    read = [_message(each, f"messages[{index}]") for index, each in enumerate(request.messages)]
-    _check_answered(request.messages)
-    return read
+def render(request: ChatRequest, tokenizer: Tokenizer) -> tuple[str, bool]:
+    """The prompt's text, and whether it turns thinking on."""
+    try:
+        variables = _variables(request, tokenizer.chat_variables)
+        conversation = messages(request)
+        if count_values([conversation, variables]) > MAX_VALUES:
+            raise PromptError(f"messages and tools hold more than {MAX_VALUES:,} JSON values")
+        _check_results(conversation)
+        opened = request.add_generation_prompt
+        text = tokenizer.chat_template.render(
+            conversation,
+            variables,
+            add_generation_prompt=not request.continue_final_message if opened is None else opened,
+            continue_final_message=request.continue_final_message,
+        )
+    except PromptError as error:
+        raise ApiError(str(error), "messages") from None
+    return text, bool({**tokenizer.chat_template.defaults, **variables}.get("enable_thinking"))
 
 
-def _check_answered(conversation: list[ChatMessage]) -> None:
-    """A template leaves the place for a missing result open, and the model would fill it."""
-    answered: set[str | None] = set()
-    for index, message in reversed(list(enumerate(conversation))):
-        if missing := [call.id for call in message.tool_calls if call.id not in answered]:
-            where = f"messages[{index}]"
-            raise ApiError(f"no tool's message answers the call {missing[0]} of {where}", where)
-        answered = answered | {message.tool_call_id} if message.role == "tool" else set()
+def messages(request: ChatRequest) -> list[Message]:
+    return [_message(each, f"messages[{at}]") for at, each in enumerate(request.messages)]
 
 
 def _message(message: ChatMessage, where: str) -> Message:
-    fields = message.model_dump(exclude_defaults=True)
-    if message.role == "developer":  # OpenAI's newer name, which few templates know
-        fields["role"] = "system"
-    if message.role == "assistant":
-        fields.setdefault("content", "")
-    for index, call in enumerate(fields.get("tool_calls", ())):
-        function, param = call["function"], f"{where}.tool_calls[{index}].function.arguments"
-        function["arguments"] = parse_object(function["arguments"] or "{}", param, by_model=True)
+    role = "tool" if message.role == "function" else message.role
+    content = message.refusal if message.refusal and not message.content else message.content
+    thoughts = []
+    if isinstance(content, list):
+        parts = [{"type": "text", "text": p} if isinstance(p, str) else p for p in content]
+        if role == "assistant":
+            thoughts = [part for part in parts if part.get("type") in _THOUGHT_PARTS]
+            copies = _CALL_PARTS if message.tool_calls else ()
+            parts = [part for part in parts if part.get("type") not in (*_THOUGHT_PARTS, *copies)]
+        content = [_text_part(part) for part in parts] or ""
+    if content is None and role in ("assistant", "tool"):
+        content = ""
+    fields = {"role": role, "content": content, "name": message.name}
+
+    calls = message.tool_calls
+    if message.function_call and not calls:  # OpenAI's older form
+        calls = [PastCall(function=message.function_call)]
+    if role == "assistant":
+        fields["reasoning_content"] = _reasoning(message, thoughts + message.thinking_blocks)
+        fields["tool_calls"] = [_call(call) for call in calls]
+    elif calls:
+        raise ApiError(f"{where}.tool_calls is only for the role assistant", f"{where}.tool_calls")
+    elif role == "tool":
+        fields["tool_call_id"] = message.tool_call_id
     return fields
 
 
-def render(tokenizer: Tokenizer, conversation: list[Message], settings: dict[str, Any]) -> str:
-    if count_values([conversation, settings]) > MAX_VALUES:
-        raise ApiError(f"messages and tools hold more than {MAX_VALUES:,} JSON values", "messages")
-    return tokenizer.render_chat(conversation, **settings)
+def _text_part(part: dict[str, Any]) -> dict[str, Any]:
+    key = _TEXT_PARTS.get(str(part.get("type")))
+    return {"type": "text", "text": part.get(key)} if key else part
 
 
-def variables(request: ChatRequest, known: frozenset[str]) -> dict[str, Any]:
-    given: dict[str, Any] = dict(request.chat_template_kwargs)
-    if unread := sorted(given.keys() - (known - _OURS)):
-        message = f"this model's chat template has no setting {unread[0]}"
+def _reasoning(message: ChatMessage, blocks: list[dict[str, Any]]) -> str | None:
+    """Servers name it in many ways. What is encrypted, or no text, is of no use to this model."""
+    texts = (block.get(key) for block in blocks for key in ("thinking", "reasoning", "text"))
+    joined = "\n".join(text for text in texts if isinstance(text, str))
+    names = (message.reasoning_content, message.reasoning, message.thinking, joined)
+    return next((text for text in names if text and isinstance(text, str)), None)
+
+
+def _call(call: PastCall) -> dict[str, Any]:
+    function = {"name": call.function.name, "arguments": call_arguments(call.function.arguments)}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _check_results(conversation: list[Message]) -> None:
+    """A template leaves the place for a missing result open, and the model would fill it."""
+    ids: list[str] = []  # of the calls of the message `caller`
+    waiting: list[str] = []  # those without a result so far
+    caller = ""
+    for index, message in enumerate([*conversation, {"role": "end"}]):
+        where = f"messages[{index}]"
+        if message["role"] != "tool":
+            if waiting:
+                cause = f"no tool's message answers the call {waiting[0]} of {caller}"
+                raise ApiError(cause, caller)
+            ids = [call["id"] for call in message.get("tool_calls", ())]
+            waiting, caller = list(ids), where
+        elif (answered := message["tool_call_id"]) in waiting:
+            waiting.remove(answered)
+        elif waiting and not (answered and waiting[0]):  # without ids, they are paired by place
+            del waiting[0]
+        elif answered not in ids:
+            raise ApiError(f"{where} answers no call of the assistant's message before it", where)
+
+
+def _variables(request: ChatRequest, known: frozenset[str]) -> dict[str, Any]:
+    """`known` holds those that the template reads. Any other cannot change the prompt."""
+    given = {k: v for k, v in request.chat_template_kwargs.items() if v is not None}
+    if reserved := sorted(PER_CONVERSATION & given.keys()):
+        message = f"{reserved[0]} is a field of the request, not of chat_template_kwargs"
         raise ApiError(message, "chat_template_kwargs")
     if not isinstance(given.get("enable_thinking", False), bool):
         raise ApiError("enable_thinking must be true or false", "chat_template_kwargs")
+    if request.documents:
+        given["documents"] = request.documents
+    given = {name: value for name, value in given.items() if name in known}
 
-    if (effort := request.reasoning_effort) is not None:
-        value: str | bool
-        if "reasoning_effort" in known and effort != "none":
-            name, value = "reasoning_effort", effort
-        elif "enable_thinking" in known:
-            name, value = "enable_thinking", effort != "none"
-        else:
-            raise ApiError(f"this model has no reasoning_effort {effort}", "reasoning_effort")
+    for name, value in _effort_variables(request.reasoning_effort, known).items():
         if given.setdefault(name, value) != value:
             raise ApiError("reasoning_effort contradicts chat_template_kwargs", "reasoning_effort")
     if request.tools and "tools" in known:
         unseen = {"function": {"strict"}}
         given["tools"] = [t.model_dump(exclude_none=True, exclude=unseen) for t in request.tools]
     return given
+
+
+def _effort_variables(effort: str | None, known: frozenset[str]) -> dict[str, str | bool]:
+    if effort is None:
+        return {}
+    thinks, variables = effort not in ("none", "minimal"), dict[str, str | bool]()
+    if "enable_thinking" in known:
+        variables["enable_thinking"] = thinks
+    if "reasoning_effort" in known and effort != "none":
+        variables["reasoning_effort"] = _EFFORTS.get(effort, effort)
+    if not variables and (thinks or "reasoning_effort" in known):
+        raise ApiError(f"this model has no reasoning_effort {effort}", "reasoning_effort")
+    return variables

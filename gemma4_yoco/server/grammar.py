@@ -1,19 +1,22 @@
-"""Write grammars in llguidance's Lark: JSON, and the thinking that may come before it."""
+"""Write grammars in llguidance's Lark: an answer's form, and the turn around it."""
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
-from llguidance import LLMatcher
+from llguidance import regex_to_lark
 
-from gemma4_yoco.server.errors import ApiError, unenforceable
-from gemma4_yoco.server.protocol import Schema
 from gemma4_yoco.text import Tokenizer
 from gemma4_yoco.text.channels import HARMONY, Bracketed, Channel, Harmony, channels_after
+from gemma4_yoco.text.schemas import Schema
 
-MAX_SCHEMA_BYTES = 2**16
+ANY_TEXT = "TEXT?"
+SPACE = r"[ \n\t]{1,64}"  # bounded, because a weak model may write nothing else
+SHORT_TEXT = "/(?s:.){1,1000}/?"
 
-# Given free white space, a weak model may write nothing else.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_COMMON = {"TEXT": "/(?s:.+)/", "space": f"/{SPACE}/?", "comma": 'space "," space'}
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_ESCAPES = {"json_allow_general_unicode_escapes": True}  # else `\u` must spell a control code
 
 
 class Grammar:
@@ -22,11 +25,16 @@ class Grammar:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._rules: dict[str, str] = {}
+        self._names: dict[tuple[str, str], str] = {}  # llguidance takes 65,525 symbols at most
+        self._nested: list[dict[str, Any]] = []
 
-    def rule(self, body: str = "") -> str:
-        """The name of a new rule. One that refers to itself gets its body from `define`."""
-        name = f"rule{len(self._rules)}"
-        self.define(name, body)
+    def rule(self, body: str) -> str:
+        """The name of a rule with this body."""
+        return self._named("rule", body)
+
+    def declare(self) -> str:
+        """The name of a rule that may refer to itself, and gets its body from `define`."""
+        self._rules[name := f"rule{len(self._rules)}"] = ""
         return name
 
     def define(self, name: str, body: str) -> None:
@@ -35,53 +43,81 @@ class Grammar:
     def either(self, options: Sequence[str]) -> str:
         return self.rule(" | ".join(options))
 
+    def lexeme(self, body: str) -> str:
+        """A regular expression in Lark's terms, which costs the parser nothing however long."""
+        return self._named("LEXEME", body)
+
     def one_of(self, words: Sequence[str]) -> str:
-        """A name in capitals is one lexeme, which costs the parser nothing however many words."""
-        name = f"WORD{len(self._rules)}"
-        self.define(name, " | ".join(map(literal, words)))
-        return name
+        return self.lexeme(" | ".join(literal(word) or "/.{0}/" for word in words))
 
     def marker(self, piece: str) -> str:
         """That one token, never its spelling in others."""
         return f"<[{self._tokenizer.token_id(piece)}]>"
 
-    def json(self, schema: Schema) -> str:
-        return self.rule(f"%json {json.dumps(schema | {'x-guidance': _SPACING})}")
+    def json(self, schema: Schema, whitespace: str | None = None) -> str:
+        """On one line, unless `whitespace` is a pattern for what may stand between its tokens."""
+        spacing: Schema = _ONE_LINE if whitespace is None else {"whitespace_pattern": whitespace}
+        return self.rule(f"%json {json.dumps(schema | {'x-guidance': spacing | _ESCAPES})}")
 
-    def preamble(self, prompt: Sequence[int], thinking: bool) -> str:
-        """What leads from the prompt's end to the answer."""
+    def nested(self, lark: str) -> str:
+        """A whole grammar, whose names are its own."""
+        name = f"nested{len(self._nested)}"
+        self._nested.append({"name": name, "lark_grammar": lark})
+        return self.rule(f"@{name}")
+
+    def turn(
+        self, prompt: Sequence[int], answer: str | None, calls: str | None, thought: str | None
+    ) -> str:
+        """From the prompt's end: thinking, then the answer or calls. Text may precede calls.
+
+        `thought` is the text of a thought that the model may open, where the prompt has not.
+        """
         channels = channels_after(self._tokenizer, prompt)
         if isinstance(channels, Harmony):
-            start, channel, message, end = map(self.marker, HARMONY)
-            analysis = f'{channel} "analysis" {message} TEXT? {end} {start} "assistant"'
-            return f'({analysis})? {channel} "final" {message}'
+            return self._harmony_turn(channels, answer, calls)
+        if answer == ANY_TEXT and calls:
+            body = f"{ANY_TEXT} ({calls})?"
+        else:
+            body = self.either([each for each in (answer, calls) if each])
         if isinstance(channels, Bracketed):
             style = channels.style
-            rest = f"TEXT? {self.marker(style.close)} {literal(style.gap)}"
+            close = f"{self.marker(style.close)} {literal(style.gap)}"
             if channels.current is Channel.THOUGHT:
-                return rest
-            if thinking:
-                return f"({self.marker(style.open)} {rest})?"
-        return ""
+                return f"{ANY_TEXT} {close} {body}"
+            if thought:
+                return f"({self.marker(style.open)} {thought} {close})? {body}"
+        return body
 
-    def lark(self, start: str) -> str:
-        rules = {"start": start, "TEXT": "/(?s:.+)/"} | self._rules
-        return "\n".join(f"{name}: {body}" for name, body in rules.items())
+    def _harmony_turn(self, channels: Harmony, answer: str | None, calls: str | None) -> str:
+        start, channel, message, end = map(self.marker, HARMONY)
+        next_message = f'{end} {start} "assistant"'
+        if channels.current is not Channel.MARKUP:  # the prompt has begun the answer
+            return answer or f"{next_message} {calls}"
+
+        def aside(name: str) -> str:
+            return f'({channel} "{name}" {message} {ANY_TEXT} {next_message})?'
+
+        endings = [f'{channel} "final" {message} {answer}'] if answer else []
+        remark = aside("commentary") if answer == ANY_TEXT else ""
+        return f"{aside('analysis')} {remark} {self.either([*endings, *filter(None, [calls])])}"
+
+    def source(self, start: str) -> str:
+        """What llguidance compiles."""
+        rules = {"start": start, **_COMMON, **self._rules}
+        lark = "\n".join(f"{name}: {body}" for name, body in rules.items())
+        return json.dumps({"grammars": [{"lark_grammar": lark}, *self._nested]})
+
+    def _named(self, prefix: str, body: str) -> str:
+        if (name := self._names.get((prefix, body))) is None:
+            name = self._names[prefix, body] = f"{prefix}{len(self._rules)}"
+            self.define(name, body)
+        return name
 
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
 
 
-def checked(schema: Schema, param: str) -> Schema:
-    """Refuses a schema that is malformed, too large, or has a keyword that no mask can enforce."""
-    text = json.dumps(schema | {"x-guidance": _SPACING}, ensure_ascii=False)
-    if len(text.encode()) > MAX_SCHEMA_BYTES:
-        raise ApiError(f"{param} is over the limit of {MAX_SCHEMA_BYTES:,} bytes", param)
-    try:
-        problem = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(text))
-    except ValueError as error:
-        problem = str(error)
-    if problem:
-        raise unenforceable(param, problem)
-    return schema
+def regex(pattern: str) -> str:
+    """`\\d` and `\\w` match only ASCII, as in JSON Schema."""
+    return f"/(?:{regex_to_lark(pattern, 'dw')})/"

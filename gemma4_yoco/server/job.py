@@ -5,13 +5,16 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, ClassVar
 
+from gemma4_yoco.engine.async_engine import Token
+from gemma4_yoco.sampling.params import SamplingParams
 from gemma4_yoco.server.choice import Choice, Piece
 from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.server.protocol import GenerationRequest
 from gemma4_yoco.server.vocabulary import Constraint, TokenTable
-from gemma4_yoco.text import Tokenizer
+from gemma4_yoco.text import TextStream, Tokenizer
 
 type Json = dict[str, Any]
 
@@ -74,8 +77,9 @@ class Job(ABC):
         self.choices: list[Choice] = []  # `n` for each prompt
         self.streamed = request.stream
         self._served, self._request = served, request
-        self._with_usage = bool(request.stream_options and request.stream_options.include_usage)
-        self._id, self._created = f"{self.ID_PREFIX}-{uuid.uuid4().hex}", int(time.time())
+        self._with_usage = request.stream_options.include_usage
+        self._id = f"{self.ID_PREFIX}-{request.request_id or uuid.uuid4().hex}"
+        self._created = int(time.time())
 
     @abstractmethod
     def _write(self, index: int, piece: Piece) -> Json:
@@ -91,21 +95,90 @@ class Job(ABC):
 
     def chunk(self, index: int, piece: Piece) -> Json:
         chunk = self._frame(self.CHUNK_OBJECT, [self._entry(index, piece)])
-        return chunk | {"usage": None} if self._with_usage else chunk
+        if self._with_usage:
+            continuous = self._request.stream_options.continuous_usage_stats
+            chunk["usage"] = self._usage() if continuous else None
+        return chunk
 
     def last_chunks(self) -> list[Json]:
         usage = self._frame(self.CHUNK_OBJECT, []) | {"usage": self._usage()}
         return [usage] if self._with_usage else []
 
-    def _constraint(self, lark: str, param: str) -> Constraint:
-        for name in ("ignore_eos", "stop_token_ids"):
+    def _prompt_ids(self, prompt: str | list[int], max_tokens: int | None, param: str) -> list[int]:
+        """Tokenised, and cut to `truncate_prompt_tokens`."""
+        request, served, tokenizer = self._request, self._served, self._served.tokenizer
+        encode = tokenizer.encode if request.add_special_tokens else tokenizer.encode_rendered
+        if (keep := request.truncate_prompt_tokens) is None:
+            return served.encode(prompt, encode, param) if isinstance(prompt, str) else prompt
+        ids = encode(prompt) if isinstance(prompt, str) else prompt
+        keep = max(served.max_model_len - (max_tokens or 1), 1) if keep == -1 else keep
+        if len(ids) <= keep or request.truncation_side == "right":
+            return ids[:keep]
+        bos = ids[:1] if isinstance(prompt, str) and ids[0] == tokenizer.bos_id else []
+        return bos + ids[len(ids) - keep + len(bos) :]
+
+    def _constraint(self, grammar: str | None, param: str) -> Constraint | None:
+        """`param` is the field that `grammar` came from."""
+        vocabulary, allowed = self._served.vocabulary, self._request.allowed_token_ids
+        if grammar is None:
+            return vocabulary.only(allowed, "allowed_token_ids") if allowed else None
+        for name in ("ignore_eos", "min_tokens", "allowed_token_ids"):
             if getattr(self._request, name):
                 raise ApiError(f"{name} cannot be used with {param}, which decides the end", name)
-        return self._served.vocabulary.constraint(lark, param)
+        return vocabulary.constraint(grammar, param)
+
+    def _add_choice(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        constraint: Constraint | None,
+        *,
+        split_reasoning: bool,
+    ) -> Choice:
+        stream = TextStream(
+            self._served.tokenizer,
+            prompt,
+            tuple(params.stop),
+            params.skip_special_tokens,
+            split_reasoning=split_reasoning,
+            min_tokens=params.min_tokens,
+            include_stop=self._request.include_stop_str_in_output,
+        )
+        choice = Choice(prompt, params, stream, constraint and constraint.copy())
+        choice.cache_salt = self._request.cache_salt
+        choice.eos_ids = self._served.vocabulary.stop_ids
+        self.choices.append(choice)
+        return choice
+
+    def _spelling(self, token_id: int) -> str:
+        if self._request.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
+        return self._served.vocabulary.spelling(token_id)
+
+    def _prompt_scores(self, choice: Choice) -> Json:
+        """vLLM's `prompt_logprobs`, if they were asked for. Nothing predicts the first token."""
+        if (count := self._request.prompt_logprobs) is None:
+            return {}
+
+        def scores(token: Token) -> Json:
+            ranks = {token_id: rank for rank, token_id in enumerate(token.top, start=1)}
+            return {
+                str(token_id): {
+                    "logprob": max(logprob, LEAST_LOGPROB),
+                    "rank": ranks.get(token_id),
+                    "decoded_token": self._spelling(token_id),
+                }
+                for token_id, logprob in [(token.id, token.logprob), *top_of(token, count)]
+            }
+
+        return {"prompt_logprobs": [None, *map(scores, choice.prompt_tokens)]}
 
     def _entry(self, index: int, piece: Piece) -> Json:
+        entry = self._write(index, piece)
         ending = {"finish_reason": piece.finish_reason, "stop_reason": piece.stop_reason}
-        return {"index": index, **self._write(index, piece), **ending}
+        if self._request.return_token_ids:
+            return {"index": index, **entry, **ending, "token_ids": [t.id for t in piece.tokens]}
+        return {"index": index, **entry, **ending}
 
     def _frame(self, kind: str, choices: list[Json]) -> Json:
         head = {"id": self._id, "object": kind, "created": self._created}
@@ -121,3 +194,8 @@ class Job(ABC):
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(c.cached_tokens for c in firsts)},
         }
+
+
+def top_of(token: Token, count: int) -> list[tuple[int, float]]:
+    """Its likeliest alternatives. A prompt's tokens may have more than one field asked for."""
+    return list(islice(token.top.items(), count))

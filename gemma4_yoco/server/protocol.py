@@ -1,30 +1,45 @@
-"""The requests that the server honours. Any other field is refused, and a null counts as absent."""
+"""The requests that the server honours. A null counts as absent.
+
+`fields.py` lists the other fields that OpenAI and vLLM define. One that neither does is refused.
+"""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from gemma4_yoco.sampling.params import MAX_LOGPROBS, SamplingParams
+from gemma4_yoco.sampling.params import MAX_CHOICES, MAX_LOGPROBS, SamplingParams
 from gemma4_yoco.server.errors import ApiError
+from gemma4_yoco.server.fields import acted_on
 
-MAX_CHOICES = 128
 MAX_MESSAGES = 1024  # Gemma 4's template takes time quadratic in their number
 MAX_TOOLS = 128
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
+MAX_GRAMMAR_LENGTH = 2**14
+MAX_WORDS = 4096
 
 _SAMPLING = {
-    *("temperature", "top_k", "top_p", "min_p"),
+    *("temperature", "top_k", "top_p", "min_p", "logit_bias", "min_tokens"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("stop", "stop_token_ids", "ignore_eos", "skip_special_tokens"),
 }
 
+
+def _whole(value: Any) -> Any:
+    """JSON Schema counts 8.0 as an integer, and pandas writes integers so."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 type Items[T] = Annotated[list[T], Field(fail_fast=True)]
 type Schema = dict[str, Any]
-type Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
+type Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 type Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 type Penalty = Annotated[float, Field(ge=-2, le=2)]
-type Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+type Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
+type Positive = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
+type Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), BeforeValidator(_whole)]
+type Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+type Source = Annotated[str, Field(max_length=MAX_GRAMMAR_LENGTH)]
 
 
 class Strict(BaseModel):
@@ -45,14 +60,20 @@ class Strict(BaseModel):
             raise _refusal(error, fields) from None
 
 
+class Generous(Strict, extra="ignore"):
+    """For what clients replay or decorate with the fields of other servers."""
+
+
 class StreamOptions(Strict):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False  # pads OpenAI's chunks, and leaves their content alone
 
 
 class JsonSchema(Strict):
     name: str | None = None
     description: str | None = None
-    schema_: Schema = Field(alias="schema")
+    schema_: Schema | None = Field(None, alias="schema")
     strict: bool = True  # enforced either way
 
 
@@ -61,59 +82,84 @@ class ResponseFormat(Strict):
     json_schema: JsonSchema | None = None
 
 
+class StructuredOutputs(Strict):
+    json_: Schema | str | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: Source | None = None
+    choice: Items[Source] | None = Field(None, min_length=1, max_length=MAX_WORDS)
+    grammar: Source | None = None
+    whitespace_pattern: Source | None = None
+    disable_any_whitespace: bool = True  # JSON is on one line, unless there is a pattern
+    disable_additional_properties: bool = False
+
+
 class GenerationRequest(Strict):
     """What both endpoints take. Those from `top_k` on are vLLM's additions."""
 
     model: str | None = None
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES), BeforeValidator(_whole)] = 1
     stream: bool = False
-    stream_options: StreamOptions | None = None
+    stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_whole)] | None = None
     stop: Stop | Annotated[Items[Stop], Field(max_length=MAX_STOPS)] | None = None
-    logit_bias: dict[str, float] = Field({}, max_length=0)  # some clients always send it
-    user: str | None = None  # names the caller, and asks for nothing
-    top_k: int | None = Field(None, ge=-1)
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    echo: bool = False
+    top_k: Annotated[int, Field(ge=-1), BeforeValidator(_whole)] | None = None
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, gt=0, le=2)
     stop_token_ids: Items[int] = Field([], max_length=MAX_STOPS)
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
+    min_tokens: Count = 0
+    allowed_token_ids: Items[int] | None = Field(None, min_length=1)
+    structured_outputs: StructuredOutputs | None = None
     skip_special_tokens: bool = True
+    add_special_tokens: bool
+    truncate_prompt_tokens: Positive | Literal[-1] | None = None  # -1 keeps what fits
+    truncation_side: Literal["left", "right"] = "left"
+    prompt_logprobs: Alternatives | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+    request_id: str | None = Field(None, max_length=256)
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Self:
+        return super().parse(acted_on(fields))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.stream_options and not self.stream:
-            raise ApiError("stream_options needs stream to be true", "stream_options")
         form = self.response_format
         if form and (form.type == "json_schema") != (form.json_schema is not None):
             raise ApiError("json_schema and the type json_schema go together", "response_format")
         return self
 
-    @property
-    def answer_schema(self) -> Schema | None:
-        if (form := self.response_format) is None or form.type == "text":
-            return None
-        return form.json_schema.schema_ if form.json_schema else {"type": "object"}
-
-    def sampling(self, choice: int, max_tokens: int, logprobs: int | None) -> SamplingParams:
+    def sampling(
+        self, choice: int, max_tokens: int, logprobs: int | None, prompt_logprobs: int | None
+    ) -> SamplingParams:
+        if self.min_tokens > max_tokens:
+            message = f"min_tokens is {self.min_tokens}, but at most {max_tokens} tokens may follow"
+            raise ApiError(message, "min_tokens")
         given = self.model_dump(include=_SAMPLING, exclude_none=True)
         if self.top_p == 0:  # OpenAI's range has it, and the likeliest token is always kept
             given |= {"top_p": 1, "top_k": 1}
         if self.seed is not None:
             given["seed"] = (self.seed + choice) % 2**64
-        return SamplingParams(**given, max_tokens=max_tokens, logprobs=logprobs)
+        scores = {"logprobs": logprobs, "prompt_logprobs": prompt_logprobs}
+        return SamplingParams(**given | scores, max_tokens=max_tokens)
 
 
 class CompletionRequest(GenerationRequest):
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
-    max_tokens: int | None = Field(None, ge=0)
-    echo: bool = False
+    max_tokens: Count | None = None
     logprobs: Alternatives | None = None
-    best_of: int | None = Field(None, ge=1, le=MAX_CHOICES)
+    best_of: Positive | None = None
+    add_special_tokens: bool = True
 
     @model_validator(mode="after")
     def _all_are_returned(self) -> Self:
@@ -122,63 +168,78 @@ class CompletionRequest(GenerationRequest):
         return self
 
 
-class CalledFunction(Strict):
-    name: Name
-    arguments: str
-    parsed_arguments: Any = Field(None, exclude=True)  # the `openai` client's copy of them
+class CalledFunction(Generous):
+    name: str
+    arguments: str | dict[str, Any] = ""
 
 
-class PastCall(Strict):
-    id: str
-    type: Literal["function"] = "function"
+class PastCall(Generous):
+    id: str = ""
     function: CalledFunction
-    index: int | None = None  # left in by clients that join a stream's deltas
 
 
-class ChatMessage(Strict):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[dict[str, Any]] | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: Items[PastCall] = Field([], max_length=MAX_TOOLS)
-    parsed: Any = Field(None, exclude=True)  # the `openai` client's copy of the content
-    tool_call_id: str | None = None
+class ChatMessage(Generous):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | Items[dict[str, Any] | str] | None = None
     name: str | None = None
+    refusal: str | None = None
+    reasoning_content: Any = None
+    reasoning: Any = None
+    thinking: Any = None
+    thinking_blocks: Items[dict[str, Any]] = []
+    tool_calls: Items[PastCall] = Field([], max_length=MAX_TOOLS)
+    function_call: CalledFunction | None = None
+    tool_call_id: str | None = None
 
 
-class Function(Strict):
+class Function(Generous):
     name: Name
     description: str | None = None
     parameters: Schema | None = None
     strict: bool = False
 
 
-class Tool(Strict):
-    type: Literal["function"]
+class Tool(Generous):
+    type: Literal["function"] = "function"
     function: Function
 
 
-class FunctionName(Strict):
+class FunctionName(Generous):
     name: Name
 
 
 class NamedTool(Strict):
-    type: Literal["function"]
+    type: Literal["function"] = "function"
     function: FunctionName
+
+
+class ToolSubset(Strict):
+    mode: Literal["auto", "required"]
+    tools: Items[NamedTool] = Field(max_length=MAX_TOOLS)
+
+
+class AllowedTools(Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
 
 
 class ChatRequest(GenerationRequest):
     messages: Items[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: Positive | None = None
+    max_tokens: Positive | None = None
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
     tools: Items[Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "low", "medium", "high"] | None = None
-    chat_template_kwargs: dict[str, bool | int | str] = {}
-    store: Literal[False] = False
+    reasoning_effort: Effort | None = None
+    include_reasoning: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    documents: Items[dict[str, str]] = []
+    add_generation_prompt: bool | None = None  # true, unless the final message is continued
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    return_prompt_text: bool = False
 
     @model_validator(mode="after")
     def _unambiguous(self) -> Self:
@@ -196,7 +257,7 @@ def _refusal(error: ValidationError, fields: dict[str, Any]) -> ApiError:
         faults, key=lambda each: (len(each[0]), not each[1]["type"].endswith("_type"))
     )
     param = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in path).lstrip(".")
-    if fault["type"] == "extra_forbidden" or param == "logit_bias":
+    if fault["type"] == "extra_forbidden":
         return ApiError(f"{param} is not supported", param, code="unsupported_parameter")
     return ApiError(f"{param}: {fault['msg']}", param, code="invalid_value")
 

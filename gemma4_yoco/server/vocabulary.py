@@ -12,7 +12,26 @@ from gemma4_yoco.text import Tokenizer
 
 
 class Constraint:
-    """One completion's place in a grammar. The engine calls `mask` and `accept`."""
+    """The tokens that one completion may write. The engine calls `mask` and `accept`."""
+
+    def __init__(self, allowed: UInt32[np.ndarray, " words"]) -> None:
+        self._allowed = allowed
+
+    def mask(self) -> UInt32[np.ndarray, " words"]:
+        return self._allowed
+
+    def accept(self, token: int) -> None:
+        pass
+
+    def check(self) -> None:
+        """Raises if the constraint has failed. Safe on any thread."""
+
+    def copy(self) -> "Constraint":
+        return self
+
+
+class _GrammarConstraint(Constraint):
+    """One completion's place in a grammar."""
 
     def __init__(self, matcher: LLMatcher, param: str, words: int) -> None:
         self._matcher, self._param, self._words = matcher, param, words
@@ -29,12 +48,11 @@ class Constraint:
             self._error = self._matcher.get_error()
 
     def check(self) -> None:
-        """Safe on any thread, since it leaves the matcher alone."""
         if self._error:
             raise unenforceable(self._param, self._error)
 
-    def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self._param, self._words)
+    def copy(self) -> Constraint:
+        return _GrammarConstraint(self._matcher.deep_copy(), self._param, self._words)
 
 
 class TokenTable:
@@ -45,7 +63,8 @@ class TokenTable:
             self._tokens = LLTokenizer(tokenizer.spec, size, list(stop_ids) or None)
         except ValueError as error:
             raise CheckpointError(f"llguidance cannot read the tokenizer: {error}") from None
-        self._can_end = bool(stop_ids)
+        self.stop_ids = tuple(stop_ids)
+        self._size, self._words = size, -(-size // 32)
 
     def bytes_of(self, *ids: int) -> bytes:
         return self._tokens.decode_bytes(list(ids))
@@ -58,13 +77,20 @@ class TokenTable:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
-    def constraint(self, lark: str, param: str) -> Constraint:
+    def only(self, ids: Sequence[int], param: str) -> Constraint:
+        if not 0 <= min(ids) <= max(ids) < self._size:
+            raise ApiError(f"{param} has an id outside the vocabulary of {self._size}", param)
+        allowed = np.zeros(32 * self._words, np.bool_)
+        allowed[list(ids)] = True
+        return Constraint(np.packbits(allowed, bitorder="little").view(np.uint32))
+
+    def constraint(self, grammar: str, param: str) -> Constraint:
         """`param` is the request's field that the grammar came from."""
-        if not self._can_end:
+        if not self.stop_ids:
             raise ApiError(f"{param} needs a stop id, and this checkpoint names none", param)
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokens, lark, log_level=0, limits=limits)
-        constraint = Constraint(matcher, param, words=-(-self._tokens.vocab_size // 32))
+        matcher = LLMatcher(self._tokens, grammar, log_level=0, limits=limits)
+        constraint = _GrammarConstraint(matcher, param, self._words)
         constraint.mask()  # builds the lexer here, not on the engine's thread
         constraint.check()
         return constraint

@@ -6,6 +6,7 @@ for package in ("fastapi", "uvicorn", "llguidance", "openai", "anthropic"):
     pytest.importorskip(package)
 
 from tests.gemma4_yoco.server.scripted import Scripted, running  # noqa: E402
+from tests.gemma4_yoco.text.conftest import builtin as builtin  # noqa: E402
 from tests.gemma4_yoco.text.conftest import gemma as gemma  # noqa: E402
 from tests.gemma4_yoco.text.conftest import make_llama as make_llama  # noqa: E402
 from tests.gemma4_yoco.text.families import GEMMA  # noqa: E402

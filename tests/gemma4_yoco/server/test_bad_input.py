@@ -1,10 +1,16 @@
 import json
+import socket
+import time
 
 import pytest
 
-from gemma4_yoco.server import body, conversation, grammar, protocol
+from gemma4_yoco.server import body, conversation, protocol
+from gemma4_yoco.server.schema import MAX_SCHEMA_BYTES
 from tests.gemma4_yoco.server.scripted import Scripted
+from tests.gemma4_yoco.text.families import GEMMA, GPT_OSS, QWEN
+from tests.gemma4_yoco.text.test_templates import doubling
 
+CHAT = "/v1/chat/completions"
 USER = {"role": "user", "content": "Hi"}
 RESULT = {"role": "tool", "tool_call_id": "1", "content": "Done"}
 MANY = {"enum": [0] * conversation.MAX_VALUES}
@@ -23,6 +29,10 @@ def refusal(server, path, data, status=400, **options):
 
 def schema(value):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": value}}}
+
+
+def outputs(**fields):
+    return {"structured_outputs": fields}
 
 
 def called(arguments):
@@ -86,13 +96,29 @@ def test_what_clients_really_send_is_taken(server):
         ({"max_tokens": "3"}, "max_tokens", "integer"),
         ({"temperature": 10**400}, "temperature", "number"),
         ({"stream": 1}, "stream", "boolean"),
-        ({"stream_options": {}}, "stream_options", "needs stream"),
+        ({"max_tokens": 2.5}, "max_tokens", "integer"),
+        ({"min_tokens": 17}, "min_tokens", "at most 16"),
+        ({"allowed_token_ids": [300]}, "allowed_token_ids", "outside the vocabulary"),
+        ({"use_beam_search": True}, "use_beam_search", "not supported: draw"),
+        ({"bad_words": ["a"]}, "bad_words", "logit_bias"),
+        (outputs(choice=[]), "structured_outputs.choice", "at least 1"),
+        (outputs(regex="("), "structured_outputs", "cannot be enforced"),
+        (outputs(regex="a", choice=["a"]), "structured_outputs", "takes one of"),
+        (outputs(regex="a") | schema({}), "structured_outputs", "not both"),
+        (outputs(regex="a") | {"min_tokens": 2}, "min_tokens", "decides the end"),
+        (outputs(json="{"), "structured_outputs.json", "not valid JSON"),
+        (outputs(grammar="root ::= none"), "structured_outputs", "neither Lark nor GBNF"),
+        (outputs(grammar="start: none"), "structured_outputs", "cannot be enforced"),
+        (outputs(structural_tag="{}"), "structured_outputs.structural_tag", "not supported"),
+        (schema({"type": "string", "format": "iri"}), "response_format", "iri"),
         ({"stop": [""]}, "stop[0]", "at least 1"),
         ({"stop": ["a"] * (protocol.MAX_STOPS + 1)}, "stop", "at most 32"),
         ({"stop_token_ids": [300]}, None, "outside the vocabulary"),
         ({"logprobs": 21}, "logprobs", "20"),
         ({"suffix": "a"}, "suffix", "not supported"),
-        ({"logit_bias": {"5": 1}}, "logit_bias", "not supported"),
+        ({"logit_bias": {"5": 101}}, "logit_bias.5", "100"),
+        ({"logit_bias": {"five": 1}}, None, "token id of logit_bias"),
+        ({"logit_bias": {"300": 1}}, None, "outside the vocabulary"),
         ({"best_of": 2}, "best_of", "not supported"),
         ({"x" * 10**4: 1}, "x" * 500, "xxx"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "go together"),
@@ -100,7 +126,7 @@ def test_what_clients_really_send_is_taken(server):
         (schema({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
         (schema({"$ref": "other.json"}), "response_format", "cannot be enforced"),
         (schema({"$ref": "#"}), "response_format", "cannot be enforced"),
-        (schema({"title": "a" * grammar.MAX_SCHEMA_BYTES}), "response_format", "65,536 bytes"),
+        (schema({"title": "a" * MAX_SCHEMA_BYTES}), "response_format", "65,536 bytes"),
         (schema({}) | {"ignore_eos": True}, "ignore_eos", "decides the end"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
@@ -118,9 +144,9 @@ def test_a_bad_completion(server, fields, param, cause):
         ({"messages": [USER, {"content": "a"}]}, "messages[1].role", "required"),
         ({"messages": [{"role": "user"}]}, "messages", "needs content"),
         ({"messages": [USER | {"content": [{"type": "image_url"}]}]}, "messages", "text-only"),
-        ({"messages": [USER | {"name": "Al"}]}, "messages[0].name", "only for the role tool"),
+        ({"messages": [called("") | USER]}, "messages[0].tool_calls", "only for the role"),
         ({"messages": [USER | {"role": "tool", "tool_call_id": "1"}]}, "messages[0]", "no call"),
-        ({"messages": [called("[]")]}, "messages[0].tool_calls[0].function.arguments", "object"),
+        ({"messages": [called(""), RESULT | {"tool_call_id": "2"}]}, "messages[1]", "no call"),
         ({"messages": [USER, called("{}")]}, "messages[1]", "no tool's message"),
         ({"messages": [called(""), USER, called(""), RESULT]}, "messages[0]", "no tool's message"),
         ({"messages": [called(json.dumps(MANY)), RESULT]}, "messages", "131,072 JSON values"),
@@ -128,9 +154,11 @@ def test_a_bad_completion(server, fields, param, cause):
         ({"top_logprobs": 1}, "top_logprobs", "needs logprobs"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens", "contradicts"),
         ({"modalities": ["audio"]}, "modalities", "not supported"),
-        ({"store": True}, "store", "False"),
-        ({"chat_template_kwargs": {"thinking": True}}, "chat_template_kwargs", "no setting"),
-        ({"chat_template_kwargs": {"messages": "a"}}, "chat_template_kwargs", "no setting"),
+        ({"web_search_options": {}}, "web_search_options", "not supported"),
+        ({"chat_template": "{{ 1 }}"}, "chat_template", "--chat-template"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "messages", "false"),
+        (outputs(grammar='start: "a"') | {"tools": [TOOL]}, "structured_outputs", "with tools"),
+        ({"chat_template_kwargs": {"messages": "a"}}, "chat_template_kwargs", "a field of"),
         ({"chat_template_kwargs": {"enable_thinking": "no"}}, "chat_template_kwargs", "true or"),
         ({"tool_choice": "required"}, "tool_choice", "no tools"),
         ({"tool_choice": TOOL}, "tool_choice", "not in tools"),
@@ -164,7 +192,7 @@ def test_unknown_names_and_methods(server):
 def chain(levels, wrap):
     """As deep a schema as the limit on its size allows: definitions of which each uses the next."""
     definitions = {"d0": {}}
-    while len(json.dumps(definitions)) < grammar.MAX_SCHEMA_BYTES - 2000:
+    while len(json.dumps(definitions)) < MAX_SCHEMA_BYTES - 2000:
         inner = {"$ref": f"#/$defs/d{len(definitions) - 1}"}
         for _ in range(levels):
             inner = wrap(inner)
@@ -190,3 +218,75 @@ def test_the_largest_schemas_do_not_overflow_the_stack(serve, monkeypatch, param
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
     [choice] = server.chat(tools=tools, tool_choice="required", max_tokens=14).choices
     assert choice.finish_reason == "length"
+
+
+def uses_of(value):
+    """Each way in which a request can hold a schema."""
+    tools = [{"type": "function", "function": {"name": "f", "parameters": value}}]
+    forced = {"tools": tools, "tool_choice": "required"}
+    return [schema(value), outputs(json=value), {"tools": tools}, forced]
+
+
+def product(levels, keyword):
+    """Definitions of which each uses the next twice, so that writing them out never ends."""
+    definitions = {"d0": {"type": "string"}}
+    for level in range(1, levels):
+        inner = {"$ref": f"#/$defs/d{level - 1}"}
+        definitions[f"d{level}"] = {keyword: [inner, inner | {"minLength": level}]}
+    return {"properties": {"a": {"$ref": f"#/$defs/d{levels - 1}"}}, "$defs": definitions}
+
+
+@pytest.mark.parametrize("family", [GEMMA, QWEN, GPT_OSS], ids=["gemma", "qwen", "gpt-oss"])
+def test_a_schema_without_end_gets_an_answer_or_a_refusal_quickly(serve, monkeypatch, family):
+    monkeypatch.setattr(Scripted, "max_model_len", 2**17)
+    server, own = serve(family), {"$ref": "#/$defs/a"}
+    for value in (
+        {"$ref": "#"},
+        {"properties": {"a": {"$ref": "#"}}, "required": ["a"]},
+        {"properties": {"a": own}, "$defs": {"a": own}},
+        {"properties": {"a": own}, "$defs": {"a": {"anyOf": [own, own]}}},
+        {"properties": {"a": {"type": "array", "minItems": 10**9}}},
+        {"properties": {"a": {"type": "string", "pattern": "((a{999}){999}){999}"}}},
+        doubling(100),
+        product(100, "anyOf"),
+        product(100, "allOf"),
+    ):
+        for fields in uses_of(value):
+            began = time.process_time()
+            reply = server.fetch(CHAT, {"messages": [USER], "max_tokens": 20} | fields)
+            assert reply.status in (200, 400) and time.process_time() - began < 10, fields
+
+
+def test_a_reference_is_never_fetched(server, tmp_path):
+    (tmp_path / "a.json").write_text('{"const": "secret"}')
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}/a.json"
+        for reference in (address, (tmp_path / "a.json").as_uri()):
+            for fields in uses_of({"properties": {"a": {"$ref": reference}}, "required": ["a"]}):
+                reply = server.fetch(CHAT, {"messages": [USER]} | fields)
+                assert reply.status == (200 if list(fields) == ["tools"] else 400)
+                assert "secret" not in reply.text
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        outputs(regex="(" * 8000 + "a" + ")" * 8000),
+        outputs(grammar="start: " + "(" * 8000 + '"a"' + ")" * 8000),
+        outputs(grammar="root ::= " + "(" * 8000 + '"a"' + ")" * 8000),
+        outputs(grammar="start: A\nA: " + "~" * 16000 + '"a"'),
+        outputs(grammar="start: " + "%lark {start: " * 1000 + '"a"' + "}" * 1000),
+        outputs(grammar="start: A0\n" + "".join(f"A{n}: A{n + 1}\n" for n in range(1300))),
+        outputs(grammar="start: a0\n" + "".join(f"a{n}: a{n + 1}\n" for n in range(1300))),
+        outputs(grammar="start: a0\n" + "".join(f"a{n}: ((((a{n + 1}))))\n" for n in range(100))),
+        outputs(grammar='start: a{999999999}\na: "a"'),
+    ],
+    ids=["regex", "lark", "gbnf", "negations", "nested", "terminals", "rules", "limit", "repeats"],
+)
+def test_the_deepest_grammars_get_an_answer_or_a_refusal_quickly(server, fields):
+    began = time.process_time()
+    assert server.fetch("/v1/completions", {"prompt": "a"} | fields).status in (200, 400)
+    assert time.process_time() - began < 6

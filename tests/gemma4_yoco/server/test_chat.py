@@ -30,6 +30,10 @@ def named(name):
     return {"type": "function", "function": {"name": name}}
 
 
+def only(mode, name):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [named(name)]}}
+
+
 def calls(choice):
     functions = (call.function for call in choice.message.tool_calls or ())
     return [(function.name, json.loads(function.arguments)) for function in functions]
@@ -109,6 +113,9 @@ def test_calls_are_taken_out_of_the_text(server, streamed):
         (WEATHER + NOW, {"tool_choice": "required"}, ["weather", "now"]),
         (WEATHER + NOW, {"parallel_tool_calls": False}, ["weather"]),
         ("<|tool_call>call:nobody{}<tool_call|>", {}, ["now"]),
+        (WEATHER, {"tool_choice": only("auto", "now")}, ["now"]),
+        ("Hello", {"tool_choice": only("auto", "now")}, []),
+        (NOW + NOW, {"tool_choice": only("required", "now")}, ["now", "now"]),
         (WEATHER, AS_PLACE, ["weather"]),
         ('{"city": "A"}', AS_PLACE, []),
     ],
@@ -164,14 +171,22 @@ def test_a_schema_binds_the_answer_and_leaves_thinking_free(serve, family, befor
     assert json.loads(message.content)["city"] == "A"
 
 
-def test_another_family_can_be_made_to_call_but_not_asked(serve, streamed):
-    server = serve(QWEN)
-    server.service.script = 'Hm</think>\n\n{"name": "weather", "arguments": {"city": "}"}}'
+def test_another_family_can_be_made_to_call_but_not_asked(serve, builtin, streamed):
+    server = serve(builtin)
+    server.service.script = '{"name": "weather", "arguments": {"city": "}"}}'
     [choice] = server.chat(tools=TOOLS, tool_choice="required", stop="}", streamed=streamed).choices
     assert (calls(choice), choice.finish_reason) == ([("weather", {"city": "}"})], "tool_calls")
     assert not choice.message.content
     with pytest.raises(openai.BadRequestError, match="only Gemma 4"):
         server.chat(tools=TOOLS)
+
+
+def test_gemma_may_think_before_a_call_when_thinking_is_off(server):
+    server.service.script = f"{THOUGHT}{WEATHER}\n{NOW}\n"
+    for tool_choice in ("auto", "required"):
+        [choice] = server.chat(tools=TOOLS, tool_choice=tool_choice).choices
+        assert (choice.message.reasoning, choice.message.content) == ("Hm", None)
+        assert [name for name, _ in calls(choice)] == ["weather", "now"]
 
 
 def test_a_round_of_tool_use_in_gemmas_published_template(serve, gemma):

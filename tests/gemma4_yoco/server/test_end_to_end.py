@@ -72,6 +72,16 @@ def test_random_weights_write_valid_json_and_a_seed_repeats_it(real):
         jsonschema.validate(json.loads(text), schema)
 
 
+def test_a_bias_and_a_least_length_hold_against_a_model_that_would_stop(real):
+    def said(**fields):
+        body = {"logit_bias": {"1": 100}, "return_token_ids": True} | fields
+        return real.chat(temperature=0, max_tokens=9, extra_body=body).choices[0].token_ids
+
+    first, *others = said(min_tokens=5)
+    assert said() == [1] and others[4:] == [1]
+    assert first not in said(min_tokens=5, logit_bias={"1": 100, str(first): -100})
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the server reads its memory from /proc")
 def test_a_small_soak_loses_and_leaks_nothing(real):
     report = soak(Client(f"http://127.0.0.1:{real.port}"), 60, clients=8, max_growth=32)

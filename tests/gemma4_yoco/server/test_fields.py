@@ -1,0 +1,270 @@
+"""A field that OpenAI or vLLM defines is honoured if it changes the answer, and taken if not."""
+
+import json
+
+import pytest
+from openai.types import completion_create_params
+from openai.types.chat import completion_create_params as chat_params
+
+from gemma4_yoco.server import fields, protocol
+from gemma4_yoco.text import load_tokenizer
+from tests.gemma4_yoco.server.scripted import Scripted
+from tests.gemma4_yoco.server.test_chat import THOUGHT, TOOLS, WEATHER, prompt
+from tests.gemma4_yoco.text.families import GEMMA, GEMMA_TEMPLATES, GPT_OSS, TEMPLATES, published
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+USER = {"role": "user", "content": "Hi"}
+CALL = {"id": "a", "type": "function", "function": {"name": "now", "arguments": '{"zone": 1}'}}
+CALLING = {"role": "assistant", "content": "So", "reasoning_content": "Hm", "tool_calls": [CALL]}
+RESULT = {"role": "tool", "tool_call_id": "a", "content": "noon"}
+
+
+def ask(server, path=CHAT, **body):
+    reply = server.fetch(path, ({"messages": [USER]} if path == CHAT else {"prompt": "Hi"}) | body)
+    assert reply.status == 200, reply.text
+    if not body.get("stream"):
+        return reply.json
+    return [json.loads(line[6:]) for line in reply.text.splitlines() if line.startswith("data: {")]
+
+
+def text(reply):
+    [choice] = reply["choices"]
+    return choice["text"] if "text" in choice else choice["message"]["content"]
+
+
+@pytest.fixture(params=[CHAT, COMPLETIONS], ids=["chat", "completions"])
+def path(request):
+    return request.param
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (chat_params.CompletionCreateParamsBase, protocol.ChatRequest),
+        (completion_create_params.CompletionCreateParamsBase, protocol.CompletionRequest),
+    ],
+)
+def test_every_field_of_the_openai_client_is_known(theirs, ours):
+    known = {*ours.model_fields, *fields.WITHOUT_EFFECT, *fields._UNSUPPORTED}
+    assert set(theirs.__annotations__) - known == set()
+
+
+def test_fields_that_cannot_change_the_answer_are_taken(server):
+    ask(server)
+    idle = {"metadata": {"run": "7"}, "service_tier": "flex", "store": True, "priority": 3}
+    idle |= {"modalities": ["text"], "verbosity": "medium", "use_beam_search": False}
+    idle |= {"bad_words": [], "stream_options": {"include_usage": True}, "min_tokens": 0.0}
+    ask(server, **idle, reasoning_effort="minimal", chat_template_kwargs={"unread": [1]})
+    plain, decorated = server.service.requests
+    assert (plain.prompt, plain.params) == (decorated.prompt, decorated.params)
+
+
+def test_vllms_settings_reach_the_engine(server, path):
+    ask(server, path, logit_bias={"7": -100}, min_tokens=3, max_tokens=8.0, cache_salt="tenant")
+    [request] = server.service.requests
+    params = request.params
+    assert (params.logit_bias, params.min_tokens, params.max_tokens) == ({7: -100}, 3, 8)
+    assert request.cache_salt == "tenant"
+
+
+@pytest.mark.parametrize(
+    ("body", "answer", "stop_reason"),
+    [
+        ({}, "Hello", None),
+        ({"stop": ["x", "l"]}, "He", "l"),
+        ({"stop": "l", "min_tokens": 3}, "Hel", "l"),
+        ({"stop": "el", "include_stop_str_in_output": True}, "Hel", "el"),
+        ({"stop_token_ids": [1]}, "Hello", 1),
+        ({"allowed_token_ids": [1, *GEMMA.encode_rendered("He")]}, "He", None),
+    ],
+)
+def test_where_an_answer_stops_and_why(server, path, body, answer, stop_reason):
+    reply = ask(server, path, **body)
+    assert (text(reply), reply["choices"][0]["stop_reason"]) == (answer, stop_reason)
+
+
+def test_a_stop_id_of_the_clients_ends_a_call_unfinished(serve):
+    server = serve()
+    server.service.script = WEATHER
+    submit, stop = server.service.submit, GEMMA.token_id("K")
+
+    def stopping(request):
+        report = request.on_token
+        request.on_token = lambda t: report(t._replace(finish_reason="stop") if t.id == stop else t)
+        submit(request)
+
+    server.service.submit = stopping
+    [choice] = ask(server, tools=TOOLS, stop_token_ids=[stop])["choices"]
+    assert (choice["finish_reason"], choice["stop_reason"]) == ("stop", stop)
+    assert "tool_calls" not in choice["message"]
+
+
+@pytest.mark.parametrize(
+    ("outputs", "script", "answer"),
+    [
+        ({"choice": ["yes", "no", ""]}, "no way", "no"),
+        ({"regex": r"\d+/\d"}, "12/34", "12/3"),
+        ({"json": {"enum": [[1, 2]]}}, "[1, 2]3", "[1, 2]"),
+        ({"json": '{"type": "boolean"}'}, "true!", "true"),
+        ({"json_object": True}, "{]", "{}"),
+        ({"json": {"const": [1]}, "whitespace_pattern": r"\n"}, "[\n1\n]", "[\n1\n]"),
+        ({"json": {"properties": {}}, "disable_additional_properties": True}, '{"a":1}', "{}"),
+        ({"grammar": 'root ::= "(" root ")" | "x"'}, "((x)))", "((x))"),
+        ({"grammar": 'start: TEXT "!"\nTEXT: /a+/'}, "aa!!", "aa!"),
+    ],
+)
+def test_structured_outputs_bind_the_answer(server, path, outputs, script, answer):
+    server.service.script = script
+    assert text(ask(server, path, structured_outputs=outputs)) == answer
+
+
+def test_a_choice_follows_the_thought_and_has_vllms_older_name_too(server):
+    server.service.script = THOUGHT + "nope"
+    [choice] = ask(server, guided_choice=["yes", "no"], reasoning_effort="max")["choices"]
+    assert (choice["message"]["reasoning"], choice["message"]["content"]) == ("Hm", "no")
+
+
+def test_reasoning_can_be_left_out(server):
+    server.service.script = THOUGHT + "Yes"
+    [choice] = ask(server, include_reasoning=False)["choices"]
+    assert choice["message"] == {"role": "assistant", "content": "Yes"}
+
+
+def test_a_default_template_variable_holds_until_a_request_sets_it(serve):
+    template = "{{ enable_thinking }}{{ messages[0].content }}{{ documents[0].text if documents }}"
+    defaults = {"enable_thinking": True}
+    server = serve(
+        load_tokenizer(None, None, chat_template=template, chat_template_kwargs=defaults)
+    )
+    for body, expected in [
+        ({}, "TrueHi"),
+        ({"reasoning_effort": "none", "documents": [{"text": "!"}]}, "FalseHi!"),
+    ]:
+        assert ask(server, **body, return_prompt_text=True)["prompt_text"] == expected
+
+
+@pytest.mark.parametrize(("effort", "level"), [("minimal", "low"), ("xhigh", "high")])
+def test_efforts_beyond_gpt_osss_own_take_the_nearest(serve, effort, level):
+    reply = ask(serve(GPT_OSS), reasoning_effort=effort, return_prompt_text=True)
+    assert reply["prompt_text"].startswith(f"Reasoning: {level}<")
+
+
+def test_token_ids_are_returned(server, path):
+    def prompt_ids(reply):
+        return (reply if path == CHAT else reply["choices"][0]).get("prompt_token_ids")
+
+    whole, chunks = (ask(server, path, return_token_ids=True, stream=s) for s in (False, True))
+    sent, said = server.service.requests[0].prompt, [*GEMMA.encode_rendered("Hello"), 1]
+    assert (prompt_ids(whole), whole["choices"][0]["token_ids"]) == (sent, said)
+    assert list(map(prompt_ids, chunks)) == [sent, *[None] * (len(chunks) - 1)]
+    assert [i for chunk in chunks for i in chunk["choices"][0]["token_ids"]] == said
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_prompt_is_scored_in_vllms_form(server, path, stream):
+    counts = {"logprobs": 2} if path == COMPLETIONS else {"logprobs": True, "top_logprobs": 2}
+    replies = ask(server, path, prompt_logprobs=2, stream=stream, **counts)
+    holders = [r if path == CHAT else r["choices"][0] for r in (replies if stream else [replies])]
+    [(first, *scores)] = (each["prompt_logprobs"] for each in holders if "prompt_logprobs" in each)
+    sent = server.service.requests[0].prompt
+    assert first is None and [int(next(iter(each))) for each in scores] == sent[1:]
+    assert scores[-1]["3"] == {"logprob": -2.0, "rank": 2, "decoded_token": "\0"}
+
+
+def test_replies_can_name_tokens_by_id_and_count_usage_as_they_go(server):
+    usage = {"include_usage": True, "continuous_usage_stats": True}
+    body = {"logprobs": 0, "return_tokens_as_token_ids": True, "request_id": "r1"}
+    first, second, *_ = ask(server, COMPLETIONS, **body, stream=True, stream_options=usage)
+    assert first["choices"][0]["logprobs"]["tokens"] == [f"token_id:{GEMMA.token_id('H')}"]
+    assert (second["id"], second["usage"]["completion_tokens"]) == ("cmpl-r1", 2)
+
+
+@pytest.mark.parametrize(
+    ("body", "seen"),
+    [
+        ({"add_special_tokens": False}, "abcdef"),
+        ({"truncate_prompt_tokens": 3}, "<bos>ef"),
+        ({"truncate_prompt_tokens": 3, "truncation_side": "right"}, "<bos>ab"),
+        ({"truncate_prompt_tokens": -1, "max_tokens": Scripted.max_model_len - 4}, "<bos>def"),
+        ({"truncate_prompt_tokens": 9}, "<bos>abcdef"),
+    ],
+)
+def test_how_a_prompt_is_encoded(server, body, seen):
+    ask(server, COMPLETIONS, prompt="abcdef", **body)
+    assert prompt(server) == seen
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_final_message_is_continued_in_its_form(serve, shared_data, name):
+    server = serve(published(shared_data, name))
+    server.service.script = " pears"
+    body = {"continue_final_message": True, "echo": True, "structured_outputs": {"regex": " pear"}}
+    reply = ask(server, messages=[USER, {"role": "assistant", "content": "I say"}], **body)
+    assert prompt(server).endswith("I say") and text(reply) == "I say pear"
+
+
+def calling(**function):
+    return CALLING | {"tool_calls": [CALL | {"function": CALL["function"] | function}]}
+
+
+@pytest.mark.parametrize(
+    ("message", "result"),
+    [
+        (CALLING | {"name": "planner", "annotations": [], "audio": None, "refusal": None}, RESULT),
+        (CALLING | {"provider_specific_fields": {"a": 1}, "parsed": {}}, RESULT | {"name": "now"}),
+        (CALLING | {"reasoning_content": None, "reasoning": "Hm"}, RESULT),
+        (CALLING | {"reasoning_content": "", "thinking_blocks": [{"thinking": "Hm"}]}, RESULT),
+        (CALLING | {"reasoning": {"id": "encrypted"}, "content": None, "refusal": "So"}, RESULT),
+        (
+            CALLING
+            | {"reasoning_content": None}
+            | {
+                "content": [
+                    {"type": "thinking", "thinking": "Hm", "signature": "s"},
+                    {"type": "output_text", "text": "So", "annotations": []},
+                    {"type": "tool_use", "id": "a"},
+                ]
+            },
+            RESULT | {"content": ["noon"]},
+        ),
+        (calling(arguments={"zone": 1}), RESULT | {"tool_call_id": None}),
+        (CALLING | {"tool_calls": [{"function": CALL["function"], "index": 0}]}, RESULT),
+        (
+            CALLING | {"tool_calls": None, "function_call": CALL["function"]},
+            {"role": "function", "name": "now", "content": "noon"},
+        ),
+    ],
+)
+def test_other_servers_messages_give_the_same_prompt(serve, shared_data, message, result):
+    server = serve(published(shared_data, "chat_template"))
+    ask(server, messages=[USER, CALLING, RESULT])
+    expected = prompt(server)
+    ask(server, messages=[USER, message, result])
+    assert prompt(server) == expected and "Hm" in expected and "response:now" in expected
+
+
+def test_a_past_call_that_was_cut_short_is_shown_as_it_came(server):
+    ask(server, messages=[USER, calling(arguments='{"zone": "Ber'), RESULT])
+    assert r'{"arguments": "{\"zone\": \"Ber"}' in prompt(server)
+
+
+@pytest.mark.parametrize("name", GEMMA_TEMPLATES)
+def test_requests_that_real_clients_send(serve, shared_data, name):
+    cases = json.loads((shared_data.parent / "cases/requests.json").read_bytes())
+    server, prompts, replies = serve(published(shared_data, name)), [], []
+    server.service.script = THOUGHT + "Hello"
+    for case in cases:
+        replies.append(ask(server, **case["body"]))
+        prompts.append(prompt(server))
+    nested, _, past, idle, continued, _, _, _, after_call = prompts
+    assert "street" in nested and "floor" in nested
+    user, answer, again = cases[2]["body"]["messages"]
+    ask(server, messages=[user, {"reasoning_content": answer.pop("reasoning"), **answer}, again])
+    assert prompt(server) == past
+    message = replies[2]["choices"][0]["message"]
+    assert message["reasoning"] == message["reasoning_content"] == "Hm"
+    ask(server)
+    assert prompt(server) == idle
+    assert continued.endswith("I would say") and text(replies[5]) in ("yes", "no")
+    assert isinstance(json.loads(text(replies[7])), dict)
+    assert after_call.endswith("<turn|>\n<|turn>model\n")
