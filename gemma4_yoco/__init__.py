@@ -7,8 +7,11 @@ from gemma4_yoco.errors import InputError
 
 if TYPE_CHECKING:
     from gemma4_yoco.checkpoint.loader import load
+    from gemma4_yoco.checkpoint.save import save
     from gemma4_yoco.functional.api import decode, generate, init_cache, prefill
+    from gemma4_yoco.functional.training import logprobs
     from gemma4_yoco.llm import LLM
+    from gemma4_yoco.models.named_weights import state_dict, with_weights
     from gemma4_yoco.sampling.params import SamplingParams
     from gemma4_yoco.speculative.drafter import load_draft
 
@@ -22,14 +25,22 @@ __all__ = [
     "init_cache",
     "load",
     "load_draft",
+    "logprobs",
     "prefill",
+    "save",
+    "state_dict",
+    "with_weights",
 ]
 
 _HOMES = {
     "LLM": "llm",
     "load": "checkpoint.loader",
     "load_draft": "speculative.drafter",
+    "logprobs": "functional.training",
     "SamplingParams": "sampling.params",
+    "save": "checkpoint.save",
+    "state_dict": "models.named_weights",
+    "with_weights": "models.named_weights",
 }
 
 

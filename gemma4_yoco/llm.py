@@ -1,7 +1,9 @@
 """`LLM`: a checkpoint, a cache and an engine behind a few calls."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +14,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from gemma4_yoco import aliases
+from gemma4_yoco.checkpoint.fingerprint import fingerprint_of_arrays
+from gemma4_yoco.checkpoint.loader import checkpoint_of, model_of
 from gemma4_yoco.engine import kv_transfer, memory, sequence
 from gemma4_yoco.engine.config import EngineArgs, EngineConfig, resolve
 from gemma4_yoco.engine.core import Engine
@@ -23,7 +27,8 @@ from gemma4_yoco.engine.output import Completion
 from gemma4_yoco.engine.prefix_file import Identity, read_prefix, write_prefix
 from gemma4_yoco.engine.tasks import CaptureTask, PredictTask, RowsTask, ScoreTask
 from gemma4_yoco.errors import PromptError, SettingError
-from gemma4_yoco.models.model import Model
+from gemma4_yoco.models.model import Model, check_loaded
+from gemma4_yoco.models.partition import as_loaded
 from gemma4_yoco.runtime.compilation import use_persistent_cache
 from gemma4_yoco.sampling.params import SamplingParams
 from gemma4_yoco.sampling.validation import integer, token_ids
@@ -43,7 +48,7 @@ class LLM:
     @aliases.also_takes(aliases.ENGINE)
     def __init__(
         self,
-        model: "str | os.PathLike[str] | LLM",
+        model: "str | os.PathLike[str] | LLM | Model",
         *,
         dtype: DTypeLike = "auto",
         kv_layout: str = "page-major",
@@ -72,10 +77,15 @@ class LLM:
             name: value for name, value in locals().items() if name not in ("self", "model")
         }
         if isinstance(model, LLM):
-            config = resolve(EngineArgs(model.config.args.model, **settings), sharing=model.config)
+            config = resolve(EngineArgs(model.config.args.model, **settings), sharing=model.model)
             own = (chat_template, default_chat_template_kwargs, override_generation_config)
-            shares_inputs = all(setting is None for setting in own)
-            self._load(config, model.inputs if shares_inputs else InputProcessor.of(config), model)
+            inputs = model.inputs if all(x is None for x in own) else InputProcessor.of(config)
+            self._start(config, inputs, model.model, model._fingerprint)
+        elif isinstance(model, Model):
+            config = resolve(EngineArgs(checkpoint_of(model).name, **settings), sharing=model)
+            with jax.set_mesh(None):
+                model = as_loaded(model)
+            self._start(config, InputProcessor.of(config), model, _fingerprinter(model, config))
         else:
             config = resolve(EngineArgs(model, **settings))
             self._load(config, InputProcessor.of(config))
@@ -163,6 +173,20 @@ class LLM:
         by_row = self._rows(checked, starts, task, (len(wanted), config.hidden_size))
         return [np.ascontiguousarray(rows.swapaxes(0, 1)) for rows in by_row]
 
+    def update_weights(self, model: Model) -> None:
+        """Runs on these weights from now on, and empties the prefix cache. Nothing compiles."""
+        check_loaded(model)
+        if (model.config, model.mesh) != (self.model.config, self.model.mesh):
+            raise SettingError(
+                "update_weights needs a model with this one's shape, quantization and devices"
+            )
+        with self.engine.exclusive():
+            ours = replace(self.model, weights=model.weights)
+            self.model = as_loaded(ours, self.model.weights[0].sharding)
+            self._fingerprint = _fingerprinter(self.model, self.config)
+            self.engine.runner.update_weights(self.model)
+            self.engine.scheduler.reset()
+
     def save_prefix(self, prompt: OnePrompt, path: str | os.PathLike[str]) -> int:
         """Writes a prompt's pages to a file. Returns how many tokens they hold."""
         checked, size = self.inputs.prompt(prompt), self.config.geometry.page_size
@@ -184,26 +208,31 @@ class LLM:
         kv_transfer.import_prefix(self.engine, prefix)
         return len(prefix.tokens)
 
-    def _load(
-        self, config: EngineConfig, inputs: InputProcessor, other: "LLM | None" = None
-    ) -> None:
-        """Loads the weights, unless it shares `other`'s. All that can be refused comes first."""
-        checkpoint, drafting = config.checkpoint, config.drafting
-        limits, backend = config.limits, config.backend
-        drafting.check_weights()
+    def _load(self, config: EngineConfig, inputs: InputProcessor) -> None:
+        """Loads the weights. All that can be refused comes first."""
+        config.check()
         use_persistent_cache()
         with jax.set_mesh(None):  # `tensor_parallel` alone says which devices to use
-            if other:
-                self.model: Model = other.model
-            else:
-                decoder = checkpoint.load(config.dtype, config.mesh)
-                self.model = Model.of(decoder, checkpoint.generation, config.mesh)
-            parts = self.model, drafting.load(self.model), config.geometry, limits, backend
+            model = model_of(config.checkpoint, config.dtype, config.mesh)
+        self._start(config, inputs, model, config.checkpoint.fingerprinter())
+
+    def _start(
+        self,
+        config: EngineConfig,
+        inputs: InputProcessor,
+        model: Model,
+        fingerprint: Callable[[], str],
+    ) -> None:
+        config.check()
+        use_persistent_cache()
+        drafting, limits = config.drafting, config.limits
+        with jax.set_mesh(None):
+            parts = model, drafting.load(model), config.geometry, limits, config.backend
             runner = ModelRunner(*parts, config.args.fast_prefill)
+        self.model, self._fingerprint = model, fingerprint
         self.config, self.inputs = config, inputs.up_to(limits.max_model_len)
         self.engine = Engine(runner, drafting.kept(config.geometry), limits, config.args.progress)
         self._task = GenerateTask(runner)
-        self._fingerprint: Any = other._fingerprint if other else checkpoint.fingerprinter()
 
     def _identity(self) -> Identity:
         geometry = self.config.geometry
@@ -228,6 +257,11 @@ class LLM:
         max_rows = max(memory.STEP_OUTPUT_BYTES // (4 * int(np.prod(row_shape))), 1)
         self.engine.run(sequences, task, max_rows=max_rows)
         return [np.concatenate([none, *chunks]) for chunks in task.chunks]
+
+
+def _fingerprinter(model: Model, config: EngineConfig) -> Callable[[], str]:
+    """For a caller's weights, which may no longer be those of their checkpoint."""
+    return cache(partial(fingerprint_of_arrays, model.weights, config.checkpoint.config_json))
 
 
 def _path(path: Any) -> Path:

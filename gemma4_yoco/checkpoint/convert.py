@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -133,10 +132,7 @@ def _write(checkpoint: Checkpoint, weights: Weights, folder: Path) -> None:
     # Orbax notes this machine's path there, and only ever checks that the file exists.
     (folder / WEIGHTS / "commit_success.txt").write_bytes(b"")
 
-    for name in TOKENIZER_FILES:
-        if checkpoint.folder is not None and (checkpoint.folder / name).exists():
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(checkpoint.folder / name, folder / name)
+    checkpoint.copy_tokenizer(folder)
     codes = {dtype: code for code, dtype in DTYPES.items()}
     listed = {n: {"dtype": codes[x.dtype.name], "shape": x.shape} for n, x in arrays.items()}
     manifest = {

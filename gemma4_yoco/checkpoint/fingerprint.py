@@ -2,10 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from jaxtyping import Array
 
 from gemma4_yoco.checkpoint.safetensors_files import weight_files
 from gemma4_yoco.errors import CheckpointError
@@ -13,6 +16,10 @@ from gemma4_yoco.errors import CheckpointError
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def digest_of_files(files: Iterable[Path]) -> str:
+    return digest({file.name: _file_digest(file) for file in files})
 
 
 def fingerprinter(folder: Path, config: Mapping[str, Any]) -> Callable[[], str]:
@@ -26,11 +33,25 @@ def fingerprinter(folder: Path, config: Mapping[str, Any]) -> Callable[[], str]:
         for file, version in zip(files, loaded, strict=True):
             if version is None or _version(file) != version:
                 raise CheckpointError(f"{file} has changed since its weights were read")
-            with file.open("rb") as opened:
-                digests.append(hashlib.file_digest(opened, "sha256").hexdigest())
+            digests.append(_file_digest(file))
         return digest([config, digests])
 
     return fingerprint
+
+
+def fingerprint_of_arrays(arrays: Iterable[Array], config: Mapping[str, Any]) -> str:
+    """For weights that no file holds. It copies them to the host, one at a time."""
+    # A slice is a new array, so its copy on the host is not kept with the weight.
+    copies = (np.ascontiguousarray(array[None]).view(np.uint8) for array in arrays)
+    return digest([config, [hashlib.sha256(copy.data).hexdigest() for copy in copies]])
+
+
+def _file_digest(file: Path) -> str:
+    try:
+        with file.open("rb") as opened:
+            return hashlib.file_digest(opened, "sha256").hexdigest()
+    except OSError as error:
+        raise CheckpointError(f"{file} cannot be read: {error.strerror}") from error
 
 
 def _version(file: Path) -> tuple[int, int] | None:

@@ -7,10 +7,11 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from gemma4_yoco.checkpoint.fingerprint import digest_of_files
 from gemma4_yoco.checkpoint.source import Checkpoint, open_checkpoint
 from gemma4_yoco.errors import SettingError
 from gemma4_yoco.models import partition
-from gemma4_yoco.models.model import Model
+from gemma4_yoco.models.model import Model, Origin, check_loaded
 from gemma4_yoco.models.registry import weight_bytes
 from gemma4_yoco.runtime import sharding
 from gemma4_yoco.runtime.device import Device, start
@@ -48,4 +49,16 @@ def load(
     mesh = partition.mesh_for(checkpoint.config, tensor_parallel)
     dtype = resolve_dtype(dtype, checkpoint, device := Device.present(mesh))
     device.check_fits(weight_bytes(checkpoint.config, dtype, sharding.size_of(mesh)))
-    return Model.of(checkpoint.load(dtype, mesh), checkpoint.generation, mesh)
+    return model_of(checkpoint, dtype, mesh)
+
+
+def model_of(checkpoint: Checkpoint, dtype: np.dtype, mesh: Mesh | None) -> Model:
+    origin = Origin(digest_of_files(checkpoint.tokenizer_files().values()), checkpoint)
+    return Model.of(checkpoint.load(dtype, mesh), checkpoint.generation, mesh, origin)
+
+
+def checkpoint_of(model: Model) -> Checkpoint:
+    check_loaded(model)
+    if model.origin is None:
+        raise SettingError("the model must come from load; an assistant cannot stand alone")
+    return model.origin.checkpoint

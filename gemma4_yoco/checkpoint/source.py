@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -63,6 +64,11 @@ class Checkpoint:
         """The hub commit that every file comes from. None for a folder or a preset."""
         return None if self.snapshot is None else self.snapshot.commit
 
+    @property
+    def revision(self) -> str | None:
+        """The branch, tag or commit that was asked for."""
+        return None if self.snapshot is None else self.snapshot.revision
+
     def load(self, dtype: DTypeLike, mesh: Mesh | None = None) -> Decoder:
         """The model, on the mesh or the default device. Checks all weights before reading one."""
         weights = self.weights()
@@ -111,6 +117,18 @@ class Checkpoint:
             return fingerprinter(self.folder, self.config_json)
         name = self.name
         return lambda: name
+
+    def tokenizer_files(self) -> dict[str, Path]:
+        """Those that it has, by their names within its folder."""
+        if self.folder is None:
+            return {}
+        files = {name: self.folder / name for name in safetensors_files.TOKENIZER_FILES}
+        return {name: file for name, file in files.items() if file.exists()}
+
+    def copy_tokenizer(self, target: Path) -> None:
+        for name, file in self.tokenizer_files().items():
+            (target / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, target / name)
 
     def track[T](self, description: str, items: Sequence[T]) -> Iterable[T]:
         console = Console(stderr=True, quiet=not self.progress)

@@ -12,11 +12,12 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from gemma4_yoco.checkpoint import Checkpoint, open_checkpoint
-from gemma4_yoco.checkpoint.loader import resolve_dtype
+from gemma4_yoco.checkpoint.loader import checkpoint_of, resolve_dtype
 from gemma4_yoco.engine import memory
 from gemma4_yoco.errors import SettingError
 from gemma4_yoco.models import partition
 from gemma4_yoco.models.kv_cache import backend_for, geometry_for
+from gemma4_yoco.models.model import Model
 from gemma4_yoco.models.registry import weight_bytes
 from gemma4_yoco.runtime import device as devices
 from gemma4_yoco.runtime import sharding
@@ -117,20 +118,25 @@ class EngineConfig:
         memory.check_host_tier(self.geometry, limits.host_cache_bytes, count)
         return limits
 
+    def check(self) -> None:
+        """Refuses all that can be refused without reading a weight."""
+        _ = self.limits, self.backend
+        self.drafting.check_weights()
+
 
 def resolve(
-    args: EngineArgs, *, sharing: EngineConfig | None = None, device: Device | None = None
+    args: EngineArgs, *, sharing: Model | None = None, device: Device | None = None
 ) -> EngineConfig:
     """Starts JAX if need be, and settles every default.
 
-    `sharing` is the config of an engine whose weights this one will use. `device` stands in for
+    `sharing` is a loaded model, whose weights the engine will use. `device` stands in for
     each of the real ones, to plan for.
     """
     if device is None:
         devices.start(args.gpu_memory_utilization or devices.GPU_MEMORY_UTILIZATION)
     if sharing:
         _check_shareable(args, sharing)
-        checkpoint, mesh = sharing.checkpoint, sharing.mesh
+        checkpoint, mesh = checkpoint_of(sharing), sharing.mesh
     else:
         checkpoint = open_checkpoint(
             args.model,
@@ -164,13 +170,14 @@ def resolve(
     )
 
 
-def _check_shareable(args: EngineArgs, other: EngineConfig) -> None:
-    checkpoint, model = other.checkpoint, other.checkpoint.config
-    if args.dtype != "auto" and resolve_dtype(args.dtype, checkpoint, other.device) != other.dtype:
-        raise SettingError(f"the other LLM's weights are {other.dtype}, not {args.dtype}")
+def _check_shareable(args: EngineArgs, loaded: Model) -> None:
+    checkpoint, model, mesh = checkpoint_of(loaded), loaded.config, loaded.mesh
+    dtype = resolve_dtype(args.dtype, checkpoint, Device(devices.is_cpu(), 0))
+    if args.dtype != "auto" and dtype != loaded.dtype:
+        raise SettingError(f"the loaded weights are {loaded.dtype}, not {args.dtype}")
     if args.quantization not in (None, model.quantization):
-        raise SettingError(f"the other LLM's weights are not quantised to {args.quantization}")
-    if args.tensor_parallel != 1 and partition.mesh_for(model, args.tensor_parallel) != other.mesh:
-        raise SettingError("the other LLM's weights are on other devices")
-    if args.revision not in (None, other.args.revision):
-        raise SettingError(f"the other LLM's weights are not of revision {args.revision}")
+        raise SettingError(f"the loaded weights are not quantised to {args.quantization}")
+    if args.tensor_parallel != 1 and partition.mesh_for(model, args.tensor_parallel) != mesh:
+        raise SettingError("the loaded weights are on other devices")
+    if args.revision not in (None, checkpoint.revision):
+        raise SettingError(f"the loaded weights are not of revision {args.revision}")

@@ -105,6 +105,11 @@ class ModelRunner:
         resident = self._resident()
         self.executables.precompile(Pipeline(p, resident | values) for p, values in pipelines)
 
+    def update_weights(self, model: Model) -> None:
+        """Takes weights of the same shapes, dtypes and places, for the same programs."""
+        self.model = model
+        self._constants |= {"model": self.model, "vocabulary": self.model.decoder.vocabulary}
+
     def transfer(self, transfers: list[Transfer]) -> None:
         if transfers:
             self.cache = make_transfers(self.cache, transfers)

@@ -21,7 +21,7 @@ from jaxtyping import Array, Int
 
 from gemma4_yoco.compat import nnx
 from gemma4_yoco.models.config import AttentionConfig, ModelConfig
-from gemma4_yoco.models.layers.attention import KVWriter, LayerContext, rotation_at
+from gemma4_yoco.models.layers.attention import ContiguousKV, KVWriter, LayerContext, rotation_at
 from gemma4_yoco.models.layers.dense import Hidden
 from gemma4_yoco.models.layers.vocabulary import Vocabulary
 from kv_layout import Batch, Cache
@@ -39,16 +39,19 @@ def call_layer(layer: Callable[..., Any], *args: Any) -> Any:
     return layer(*args)
 
 
+# For training: the backward pass keeps a layer's inputs alone, and runs it again.
+_call_rematerialized = jax.jit(jax.checkpoint(lambda layer, *args: layer(*args)))
+
+
 class Decoder(nnx.Module):
     """A decoder-only model, built from a family's vocabulary and layers.
 
     A layer maps `(residual, extra, pool, context)` to `(residual, pool)`. It leaves its last
-    residual addition to the next layer's norm, so that one kernel does both.
+    residual addition to the next layer's norm, so that one kernel does both. That norm is
+    its `attention_in`. Each weight is held once, so that it has one gradient.
     """
 
-    def __init__(
-        self, config: ModelConfig, vocabulary: Vocabulary, layers: Sequence[nnx.Module]
-    ) -> None:
+    def __init__(self, config: ModelConfig, vocabulary: Vocabulary, layers: Sequence[Any]) -> None:
         self.config = config
         self.vocabulary = vocabulary
         self.layers = nnx.List(layers)
@@ -76,7 +79,8 @@ class Decoder(nnx.Module):
         else:
             cut = self.config.cross_layers.start
             pool = cache[self.config.layers[cut].attention.group]
-            hidden, pool = self.last_writer(residual, pool, contexts[cut])
+            normed = self.layers[cut].attention_in(residual)
+            hidden, pool = self.last_writer(normed, pool, contexts[cut])
             cache = cache.with_pool(pool)
         return [state[: batch.num_tokens] for state in (*states, hidden)], cache
 
@@ -114,6 +118,7 @@ class Decoder(nnx.Module):
         for layer, extra in zip(layers, extras, strict=True):
             states.append(settle(residual, self.config.norm_eps).astype(hidden.dtype))
             pool = cache[self.config.layers[layer].attention.group]
-            residual, pool = call_layer(self.layers[layer], residual, extra, pool, contexts[layer])
+            call = _call_rematerialized if isinstance(pool, ContiguousKV) else call_layer
+            residual, pool = call(self.layers[layer], residual, extra, pool, contexts[layer])
             cache = cache.with_pool(pool)
         return states, residual, cache

@@ -92,9 +92,9 @@ def predict(
     return by_slices(of, hidden)
 
 
-def by_slices(function: Callable[..., Any], *arrays: Array) -> Any:
+def by_slices(function: Callable[..., Any], *arrays: Array, size: int = _LOGIT_ROWS) -> Any:
     rows = len(arrays[0])
-    size = min(rows, _LOGIT_ROWS)
+    size = min(rows, size)
     slices = [jnp.resize(x, (-(-rows // size), size, *x.shape[1:])) for x in arrays]
     results = lax.map(lambda own: function(*own), slices)
     return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:rows], results)

@@ -48,15 +48,19 @@ class PerLayerInputs(nnx.Module):
         self.projection = Linear(
             matrix("per_layer_model_projection", width, config.hidden_size).slice(*ours)
         )
-        self.norm, self.eps = norm_weight("per_layer_projection_norm", size), config.norm_eps
+        self.eps = config.norm_eps
 
     def __call__(
-        self, tokens: Int[Array, " tokens"], embedded: Hidden, backend: Backend
+        self,
+        tokens: Int[Array, " tokens"],
+        embedded: Hidden,
+        norm: Float[Array, " size"],
+        backend: Backend,
     ) -> Float[Array, "tokens layers*size"]:
         shape = (len(tokens), -1, self.size)
         looked_up = scaled_lookup(self.table[...], tokens, self.size**0.5).reshape(shape)
         projected = sum_partials(self.projection(embedded, backend)).reshape(shape)
-        projected = rms_norm(projected * embedded.shape[-1] ** -0.5, self.norm[...], self.eps)
+        projected = rms_norm(projected * embedded.shape[-1] ** -0.5, norm, self.eps)
         return ((looked_up + projected) * 0.5**0.5).astype(embedded.dtype).reshape(len(tokens), -1)
 
 
@@ -155,12 +159,14 @@ class Gemma4(Decoder):
         # Held apart, so that the cross-decoder's share is computed for the rows alone.
         self.self_inputs = inputs(config.self_layers)
         self.cross_inputs = inputs(config.cross_layers)
+        size = config.per_layer_size
+        self.inputs_norm = norm_weight("per_layer_projection_norm", size) if size else None
 
     def layer_inputs(
         self, tokens: Int[Array, " tokens"], layers: range, backend: Backend
     ) -> Sequence[LayerInput | None]:
         inputs = self.self_inputs if layers == self.config.self_layers else self.cross_inputs
-        if inputs is None:
+        if inputs is None or self.inputs_norm is None:
             return super().layer_inputs(tokens, layers, backend)
-        values = inputs(tokens, self.vocabulary.embed(tokens), backend)
+        values = inputs(tokens, self.vocabulary.embed(tokens), self.inputs_norm[...], backend)
         return [(values, jnp.int32(layer)) for layer in range(len(layers))]

@@ -1,6 +1,6 @@
 """A loaded model, in the form that crosses `jax.jit` cheaply."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Self
 
@@ -30,6 +30,18 @@ class _Structure:
 _intern = cache(_Structure)
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The `Checkpoint` that a model was loaded from, for its tokenizer and configs.
+
+    Fine-tunes with the same tokenizer files are equal, and so share a tree structure and programs.
+    Others must differ, since a jitted function's result has the structure of its first call.
+    """
+
+    tokenizer_digest: str
+    checkpoint: Any = field(compare=False, repr=False)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
 class Model:
@@ -37,13 +49,20 @@ class Model:
 
     weights: tuple[Array, ...]
     _structure: _Structure = field(metadata={"static": True})
+    origin: Origin | None = field(default=None, metadata={"static": True})
 
     @classmethod
-    def of(cls, decoder: Decoder, generation: GenerationDefaults, mesh: Mesh | None = None) -> Self:
+    def of(
+        cls,
+        decoder: Decoder,
+        generation: GenerationDefaults,
+        mesh: Mesh | None = None,
+        origin: Origin | None = None,
+    ) -> Self:
         weights, treedef = jax.tree.flatten(decoder)
         specs = () if mesh is None else tuple(weight.sharding.spec for weight in weights)
         structure = _intern(treedef, decoder.config, generation, decoder.dtype, mesh, specs)
-        return cls(tuple(weights), structure)
+        return cls(tuple(weights), structure, origin)
 
     @property
     def decoder(self) -> Decoder:
@@ -73,7 +92,7 @@ class Model:
         return sum(weight.size * weight.dtype.itemsize for weight in self.weights)
 
     def partition_specs(self) -> "Model":
-        return Model(self._structure.specs, self._structure)  # type: ignore[arg-type]
+        return replace(self, weights=self._structure.specs)  # type: ignore[arg-type]
 
 
 def check_loaded(model: Any) -> None:

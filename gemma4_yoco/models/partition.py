@@ -1,6 +1,7 @@
 """Which devices a model can be split over, and how its weights get there."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,8 @@ from jaxtyping import Array
 
 from gemma4_yoco.errors import SettingError
 from gemma4_yoco.models.config import DeltaConfig, ModelConfig
+from gemma4_yoco.models.model import Model
+from gemma4_yoco.models.registry import weight_specs
 from gemma4_yoco.models.weight_spec import WeightSpec
 from gemma4_yoco.runtime.compilation import prepare_for_several_processes
 from gemma4_yoco.runtime.sharding import AXIS, along
@@ -83,6 +86,32 @@ def place(mesh: Mesh | None, weight: Any, fill: Callable[[Any], Any]) -> Any:
         return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, list(arrays))
 
     return jax.tree.map(join, weight, *shards)
+
+
+def as_loaded(model: Model, device: Any = None) -> Model:
+    """Weights that a caller may have cast or sharded, as `load` would have left them.
+
+    They go to the model's mesh, or to `device`, or to the first device that they are on. Those in
+    place are not copied.
+    """
+    weights, dtype = [], model.dtype
+    for spec, weight in zip(weight_specs(model.config), model.weights, strict=True):
+        wanted = placed(model.mesh, spec, dtype) if model.mesh else spec.struct(dtype)
+        name = spec.parts[0].name
+        if not isinstance(weight, np.ndarray | jax.Array) or weight.shape != wanted.shape:
+            raise SettingError(f"the model's {name} is not an array of the shape that it loaded in")
+        if isinstance(weight, jax.Array) and weight.is_deleted():
+            raise SettingError(f"the model's {name} has been donated or deleted")
+        if weight.dtype != wanted.dtype:
+            weight = weight.astype(wanted.dtype)
+        device = device or _first_device(weight)
+        weights.append(jax.device_put(weight, wanted.sharding or device))
+    return replace(model, weights=tuple(weights))
+
+
+def _first_device(array: np.ndarray | Array) -> Any:
+    own = array.sharding.addressable_devices if isinstance(array, jax.Array) else ()
+    return min(own or jax.local_devices(), key=lambda device: device.id)
 
 
 def placed(mesh: Mesh, spec: WeightSpec, dtype: np.dtype) -> jax.ShapeDtypeStruct:

@@ -1,6 +1,7 @@
 """Builds the model of a config's family, without its weights."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from gemma4_yoco.models.gemma4 import Gemma4
 from gemma4_yoco.models.gpt_oss import GptOss
 from gemma4_yoco.models.llama import Llama
 from gemma4_yoco.models.qwen3_5 import Qwen
+from gemma4_yoco.models.weight_spec import WeightSpec
 
 _FAMILIES: dict[str, Callable[[ModelConfig], Decoder]] = {
     "gemma4": Gemma4,
@@ -30,7 +32,12 @@ def abstract_model(config: ModelConfig) -> Decoder:
     return jax.tree.map(lambda leaf: leaf.quantized() if leaf.quantizable else leaf, model)
 
 
+@cache
+def weight_specs(config: ModelConfig) -> tuple[WeightSpec, ...]:
+    """One for each of a model's arrays, in their order."""
+    return tuple(jax.tree.leaves(abstract_model(config)))
+
+
 def weight_bytes(config: ModelConfig, dtype: DTypeLike, devices: int = 1) -> int:
     """The memory that the weights take on each device when the model runs in `dtype`."""
-    leaves = jax.tree.leaves(abstract_model(config))
-    return sum(leaf.shard(0, devices).nbytes(dtype) for leaf in leaves)
+    return sum(spec.shard(0, devices).nbytes(dtype) for spec in weight_specs(config))

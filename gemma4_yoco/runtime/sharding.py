@@ -170,6 +170,30 @@ def on_callers_mesh[F: Callable[..., Any]](function: F) -> F:
     return mapped  # type: ignore[return-value]
 
 
+def data_parallel[F: Callable[..., Any]](function: F) -> F:
+    """`function(model, *rows)` on each device's own rows, if they are split over explicit axes.
+
+    Every device gets the whole model, and its gradient is summed over them. Over automatic axes,
+    XLA does the same. Keyword arguments are static.
+    """
+
+    @wraps(function)
+    def mapped(model: Any, *rows: Array, **static: Any) -> Any:
+        body, types = partial(function, **static), map(jax.typeof, jax.tree.leaves((rows, model)))
+        mesh = next((t.sharding.mesh for t in types if t.sharding.mesh.explicit_axes), None)
+        if mesh is None:
+            return body(model, *rows)
+        split = P(*jax.typeof(rows[0]).sharding.spec[:1])
+        model = jax.reshard(model, NamedSharding(mesh, P()))
+        rows = jax.reshard(rows, NamedSharding(mesh, split))
+        axes, specs = set(mesh.explicit_axes), (P(), *[split] * len(rows))
+        return jax.shard_map(
+            body, mesh=mesh, axis_names=axes, in_specs=specs, out_specs=split, check_vma=False
+        )(model, *rows)
+
+    return mapped  # type: ignore[return-value]
+
+
 # The identity, but its result's type does not say that it varies over a `shard_map`'s devices.
 # That is safe around code with no collectives, whose results are then marked as varying again.
 _as_invariant = Primitive("as_invariant")

@@ -51,4 +51,4 @@ def mix(
         weighted = weights[..., None] * experts.run(expert, x.astype(jnp.float32))[:, None]
         return out + jnp.sum(weighted, axis=1, where=(chosen == expert)[..., None])
 
-    return lax.fori_loop(0, experts.count, add_expert, jnp.zeros(x.shape))
+    return lax.fori_loop(0, experts.count, add_expert, jnp.zeros_like(x, jnp.float32))

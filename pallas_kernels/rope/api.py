@@ -4,8 +4,7 @@ from jaxtyping import Array, Float, Int
 from kv_layout import Batch, Pool
 from pallas_kernels.backend import Backend, implementation
 from pallas_kernels.kv_write.api import places_of, write_kv
-from pallas_kernels.norm.xla import sum_partials
-from pallas_kernels.rope.reference import finish_head
+from pallas_kernels.rope import xla
 from pallas_kernels.rope.types import Rotation
 
 
@@ -42,18 +41,5 @@ def rotate_and_write(
             qkv, rotation, pool, places, heads, eps, v_eps, q_norm, k_norm
         )
 
-    def halves(x: Array) -> tuple[Array, Array]:
-        return x[..., : dim // 2], x[..., dim // 2 :]
-
-    def finish(
-        x: Array, eps: float | None, weight: Array | None, rotation: Rotation | None
-    ) -> Array:
-        head = finish_head(halves(x), eps, None if weight is None else halves(weight), rotation)
-        return jnp.concatenate(head, axis=-1).astype(dtype)
-
-    rotation = Rotation(rotation.cos[:, None], rotation.sin[:, None])
-    q, k, v = jnp.split(sum_partials(qkv), [heads, (heads + qkv.shape[2]) // 2], axis=1)
-    if k.size:
-        k, v = finish(k, eps, k_norm, rotation), finish(v, v_eps, None, None)
-        pool = write_kv(k, v, pool, layer, batch, backend=backend)
-    return finish(q, eps, q_norm, rotation) if heads else None, pool
+    q, kv = xla.rotate(qkv, rotation, dtype, heads, eps, v_eps, q_norm, k_norm)
+    return q, pool if kv is None else write_kv(*kv, pool, layer, batch, backend=backend)

@@ -1,23 +1,26 @@
 """Attention over the paged cache, in two halves: writing keys and values, and reading them."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from gemma4_yoco.compat import nnx
 from gemma4_yoco.models.config import AttentionConfig, ModelConfig
-from gemma4_yoco.models.layers.dense import Hidden, Linear, PreNorm, bias, matrix, norm_scale, param
+from gemma4_yoco.models.layers.dense import Hidden, Linear, bias, matrix, norm_scale, param
 from gemma4_yoco.models.weight_spec import WeightSpec
-from kv_layout import Batch, Pool
+from kv_layout import Batch, Group, Pool
 from pallas_kernels import Backend, paged_attention
+from pallas_kernels.attention import contiguous
 from pallas_kernels.matmul.api import PartialSums
 from pallas_kernels.norm.types import Normed, Residual
 from pallas_kernels.norm.xla import sum_partials
 from pallas_kernels.rope.api import rotate_and_write
 from pallas_kernels.rope.types import Rotation
+from pallas_kernels.rope.xla import rotate
 
 # With a softmax scale of 1, random Q/K norm weights near 1 make a deep model chaotic: its own
 # rounding error would hide any fault.
@@ -37,6 +40,24 @@ class LayerContext:
     def occupied(self, x: Hidden) -> Hidden:
         """`x` without the trailing rows that the batch's shape shows to be padding."""
         return x[: self.batch.num_seqs * self.batch.max_query_len]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ContiguousKV:
+    """Stands in for a pool in training: one sequence's K and V, from the last layer that wrote.
+
+    That layer is the donor of the shared layers after it.
+    """
+
+    k: Float[Array, "tokens kv_heads dim"]
+    v: Float[Array, "tokens kv_heads dim"]
+    group: Group = field(metadata={"static": True})
+
+    @classmethod
+    def zeros(cls, group: Group, tokens: int, dtype: DTypeLike) -> Self:
+        zeros = jnp.zeros((tokens, group.kv_heads, group.head_dim), dtype)
+        return cls(zeros, zeros, group)
 
 
 def rotation_at(positions: Int[Array, " tokens"], config: AttentionConfig) -> Rotation:
@@ -85,25 +106,32 @@ class Projections(nnx.Module):
         self.eps = model.norm_eps if config.head_norms else None
         self.norm_values, self.writes = "v" in config.head_norms, "k" in parts
 
-    def __call__(
-        self, features: PartialSums, pool: Pool, context: LayerContext
-    ) -> tuple[Float[Array, "tokens heads dim"] | None, Pool]:
+    def __call__[KV: (Pool, ContiguousKV)](
+        self, features: PartialSums, pool: KV, context: LayerContext
+    ) -> tuple[Float[Array, "tokens heads dim"] | None, KV]:
         assert context.rotation is not None
         dim = pool.group.head_dim
         kv_heads = pool.group.kv_heads if self.writes else 0
         if self.repeats_k:
             features = jnp.concatenate([features, features[..., -kv_heads * dim :]], axis=-1)
+        heads = features.shape[-1] // dim - 2 * kv_heads
+        norms = {name: weight[...] for name, weight in self.norms.items()}
+        if isinstance(pool, ContiguousKV):
+            qkv = features.reshape(*features.shape[:2], -1, dim)
+            v_eps = self.eps if self.norm_values else None
+            q, kv = rotate(qkv, context.rotation, pool.k.dtype, heads, self.eps, v_eps, **norms)
+            return q, pool if kv is None else ContiguousKV(*kv, pool.group)
         return rotate_and_write(
             features,
             context.rotation,
             pool,
             context.slot,
             context.batch,
-            heads=features.shape[-1] // dim - 2 * kv_heads,
+            heads=heads,
             eps=self.eps,
             norm_values=self.norm_values,
             backend=context.backend,
-            **{name: weight[...] for name, weight in self.norms.items()},
+            **norms,
         )
 
 
@@ -128,32 +156,31 @@ class Attention(nnx.Module):
         hidden, x, features = self.qkv.joined.after(normed, context.backend)
         q, pool = self.qkv(features, pool, context)
         assert q is not None
-        sinks = None if self.sinks is None else self.sinks[...]
-        out = paged_attention(
-            q,
-            pool,
-            context.slot,
-            context.batch,
-            scale=self.scale,
-            sinks=sinks,
-            backend=context.backend,
-        ).reshape(len(x), -1)
+        out = self._attend(q, pool, context).reshape(len(x), -1)
         if self.gate is not None:
             out = (out * jax.nn.sigmoid(sum_partials(self.gate(x, context.backend)))).astype(
                 out.dtype
             )
         return Residual(hidden, self.out(out, context.backend)), pool
 
+    def _attend(
+        self, q: Float[Array, "tokens heads dim"], pool: Pool | ContiguousKV, context: LayerContext
+    ) -> Float[Array, "tokens heads dim"]:
+        scale, sinks = self.scale, None if self.sinks is None else self.sinks[...]
+        if isinstance(pool, ContiguousKV):
+            window = pool.group.window
+            return contiguous.attend(q, pool.k, pool.v, window=window, scale=scale, sinks=sinks)
+        return paged_attention(
+            q, pool, context.slot, context.batch, scale=scale, sinks=sinks, backend=context.backend
+        )
+
 
 class KVWriter(nnx.Module):
     """Writes a layer's K and V, and returns its input with the pending residual added."""
 
     def __init__(self, model: ModelConfig, layer: int) -> None:
-        self.norm = PreNorm(model, f"layers.{layer}.input_layernorm")
         self.kv = Projections(model, layer, "kv")
 
-    def __call__(
-        self, residual: Residual, pool: Pool, context: LayerContext
-    ) -> tuple[Hidden, Pool]:
-        hidden, _, features = self.kv.joined.after(self.norm(residual), context.backend)
+    def __call__(self, normed: Normed, pool: Pool, context: LayerContext) -> tuple[Hidden, Pool]:
+        hidden, _, features = self.kv.joined.after(normed, context.backend)
         return hidden, self.kv(features, pool, context)[1]
