@@ -26,7 +26,7 @@ class Candidate:
     name: str
     generate: Callable[[Prompts, int], Any]  # greedily, so many tokens, back on the host
     fast_prefill: bool
-    decodes: bool = True  # False where decode would be the same as another contender's
+    decodes: bool = True  # False where decode would be the same as another candidate's
     precompile: Callable[[list[Call]], None] = lambda calls: None  # compiles for them all at once
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 
 class Ceilings(NamedTuple):
-    flops: float  # of a large bfloat16 matrix product
+    flops: float  # of a large bfloat16 matmul
     bytes: float  # of a sum over 2 GiB
 
 
@@ -31,8 +31,8 @@ def measure_ceilings(side: int = 8192) -> Ceilings:
     # Random, because a GPU multiplies zeros faster.
     matrix = jax.random.normal(jax.random.key(0), (side, side), jnp.bfloat16)
     stack = jnp.tile(matrix, (16, 1))
-    product, total = jax.jit(lambda x: x @ x.T), jax.jit(lambda x: x.sum(axis=1))
+    matmul, total = jax.jit(lambda x: x @ x.T), jax.jit(lambda x: x.sum(axis=1))
     return Ceilings(
-        2 * side**3 / seconds_per_call(lambda: product(matrix), calls=20),
+        2 * side**3 / seconds_per_call(lambda: matmul(matrix), calls=20),
         stack.nbytes / seconds_per_call(lambda: total(stack), calls=40),
     )

@@ -1,4 +1,4 @@
-"""How rivals are timed, so that none gains by its place in the order."""
+"""Times candidates in alternating order, so that none gains by its place."""
 
 import statistics
 import time

@@ -95,7 +95,7 @@ def compare_times(measures: dict[str, Callable[[], float]], laps: int) -> dict[s
 
 def serve_all(llm: LLM, prompts: np.ndarray, tokens: int) -> list[Timing]:
     """Every request is there from the start, so each run takes the same steps."""
-    service, times = AsyncEngine(llm.engine, llm.inputs), [[] for _ in prompts]
+    engine, times = AsyncEngine(llm.engine, llm.inputs), [[] for _ in prompts]
     ended, errors = threading.Semaphore(0), []
 
     def on_token(own: list[float], token: Token) -> None:
@@ -108,12 +108,12 @@ def serve_all(llm: LLM, prompts: np.ndarray, tokens: int) -> list[Timing]:
         ended.release()
 
     for prompt, own in zip(prompts, times, strict=True):
-        service.submit(Request(prompt, greedy(tokens), partial(on_token, own), on_error))
+        engine.submit(Request(prompt, greedy(tokens), partial(on_token, own), on_error))
     start = time.perf_counter()
-    service.start()
+    engine.start()
     for _ in prompts:
         ended.acquire()
-    service.stop()
+    engine.stop()
     if errors:
         raise errors[0]
     return [Timing(start, own[0], own[-1], len(own), 0) for own in times]

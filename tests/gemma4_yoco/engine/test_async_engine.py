@@ -38,20 +38,20 @@ def llm(request):
 
 
 @pytest.fixture
-def service(llm):
+def engine(llm):
     llm.engine.scheduler.reset()
-    service = AsyncEngine(llm.engine, llm.inputs)
-    service.start()
-    yield service
-    service.stop()
-    stats = service.stats()
-    assert (service.failure, stats.running, stats.free_pages) == (None, 0, stats.pages)
+    engine = AsyncEngine(llm.engine, llm.inputs)
+    engine.start()
+    yield engine
+    engine.stop()
+    stats = engine.stats()
+    assert (engine.failure, stats.running, stats.free_pages) == (None, 0, stats.pages)
 
 
-def submit(service, prompt, params=GREEDY, **options):
+def submit(engine, prompt, params=GREEDY, **options):
     events = queue.Queue()
     request = Request(prompt, params, events.put, events.put, **options)
-    service.submit(request)
+    engine.submit(request)
     return request, events
 
 
@@ -64,8 +64,8 @@ def collect(events):
     return tokens
 
 
-def ask(service, prompt, params=GREEDY, **options):
-    request, events = submit(service, prompt, params, **options)
+def ask(engine, prompt, params=GREEDY, **options):
+    request, events = submit(engine, prompt, params, **options)
     return request, collect(events)
 
 
@@ -133,25 +133,23 @@ def test_random_traffic_gives_each_request_what_it_gets_alone(llm, compilations)
     assert not compilations
 
 
-def test_a_prefix_several_windows_long_hits_on_the_device_and_from_the_host(service, llm):
+def test_a_prefix_several_windows_long_hits_on_the_device_and_from_the_host(engine, llm):
     golden, rng = llm.goldens[3], np.random.default_rng(1)
     hits = []
     for evict in (False, False, True):
         for _ in range(4 * evict):
-            ask(service, rng.integers(256, size=100))
-        request, tokens = ask(service, golden.prompt)
+            ask(engine, rng.integers(256, size=100))
+        request, tokens = ask(engine, golden.prompt)
         hits.append(request.cached_tokens)
         assert ids(tokens) == golden.greedy.tolist()
         assert_close([token.logprob for token in tokens], golden.greedy_logprobs)
     assert hits == [0, 100, 100]
 
 
-def test_prompt_logprobs_are_whole_though_the_prompt_is_cached(service, llm, compilations):
+def test_prompt_logprobs_are_whole_though_the_prompt_is_cached(engine, llm, compilations):
     for golden in (*llm.goldens, llm.goldens[2]):
-        ask(service, golden.prompt[:17])
-        request, tokens = ask(
-            service, golden.prompt, replace(GREEDY, logprobs=3, prompt_logprobs=3)
-        )
+        ask(engine, golden.prompt[:17])
+        request, tokens = ask(engine, golden.prompt, replace(GREEDY, logprobs=3, prompt_logprobs=3))
         assert ids(request.prompt_tokens) == golden.prompt[1:].tolist()
         assert_close([token.logprob for token in request.prompt_tokens], golden.prompt_logprobs)
         assert all(max(t.top.values()) >= t.logprob - 1e-5 for t in request.prompt_tokens)
@@ -174,9 +172,9 @@ class Counting:
         self.next = token + 1
 
 
-def test_a_mask_follows_every_token_and_one_that_fails_disturbs_nobody(service, llm):
+def test_a_mask_follows_every_token_and_one_that_fails_disturbs_nobody(engine, llm):
     golden = llm.goldens[1]
-    jobs = [submit(service, golden.prompt, constraint=c) for c in (Counting(), Counting(33), None)]
+    jobs = [submit(engine, golden.prompt, constraint=c) for c in (Counting(), Counting(33), None)]
     (_, counted), (_, broken), (_, free) = jobs
     assert ids(collect(counted)) == list(range(30, 42))
     with pytest.raises(LookupError):
@@ -184,30 +182,30 @@ def test_a_mask_follows_every_token_and_one_that_fails_disturbs_nobody(service, 
     assert ids(collect(free)) == golden.greedy.tolist()
 
 
-def test_a_cancelled_request_ends_at_once_and_frees_its_pages(service):
+def test_a_cancelled_request_ends_at_once_and_frees_its_pages(engine):
     tokens = []
     request = Request([5], replace(GREEDY, max_tokens=100), None)
-    request.on_token = lambda token: (tokens.append(token), service.cancel(request))
-    service.submit(request)
-    ask(service, [6], replace(GREEDY, max_tokens=20))
+    request.on_token = lambda token: (tokens.append(token), engine.cancel(request))
+    engine.submit(request)
+    ask(engine, [6], replace(GREEDY, max_tokens=20))
     assert len(tokens) == 1
 
 
-def test_stopping_tells_those_who_are_left(service):
+def test_stopping_tells_those_who_are_left(engine):
     with pytest.raises(InputError, match="too long"):
-        submit(service, [1] * 116)
-    jobs = [submit(service, [5], replace(GREEDY, max_tokens=100)) for _ in range(9)]
+        submit(engine, [1] * 116)
+    jobs = [submit(engine, [5], replace(GREEDY, max_tokens=100)) for _ in range(9)]
     jobs[0][1].get(timeout=120)
-    service.stop()
+    engine.stop()
     with pytest.raises(RuntimeError, match="stopped"):
         collect(jobs[-1][1])
     with pytest.raises(RuntimeError, match="stopped"):
-        submit(service, [5])
+        submit(engine, [5])
 
 
-def test_rows_count_as_skipped_only_with_fast_prefill(service, llm, monkeypatch):
-    before = service.stats().skipped_rows
-    ask(service, [3] * 40)
-    assert service.stats().skipped_rows == before + 39
+def test_rows_count_as_skipped_only_with_fast_prefill(engine, llm, monkeypatch):
+    before = engine.stats().skipped_rows
+    ask(engine, [3] * 40)
+    assert engine.stats().skipped_rows == before + 39
     monkeypatch.setattr(llm.engine.runner, "fast_prefill", False)
-    assert service.stats().skipped_rows == 0
+    assert engine.stats().skipped_rows == 0
