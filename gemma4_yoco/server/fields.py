@@ -24,6 +24,7 @@ _UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "chat_template": (None, "give it to the server as --chat-template"),
     "functions": (None, "use tools"),
     "function_call": ("none", "use tool_choice"),
+    "logits_processors": (None, "use logit_bias or structured_outputs"),
     "logprob_token_ids": (None, "use allowed_token_ids, or up to 20 top log-probabilities"),
     "prompt_embeds": (None, "give text or token ids"),
     "thinking_token_budget": (-1, "use reasoning_effort or max_tokens"),
@@ -34,7 +35,7 @@ _UNSUPPORTED: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(("suffix", "moderation", "repetition_detection"), (None, "")),
     **dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "vllm_xargs"), (None, "")),
 }
-_GUIDED = ("json", "regex", "choice", "grammar")
+_GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
 
 
 def acted_on(fields: dict[str, Any]) -> dict[str, Any]:

@@ -122,7 +122,7 @@ class Job(ABC):
         vocabulary, allowed = self._served.vocabulary, self._request.allowed_token_ids
         if grammar is None:
             return vocabulary.only(allowed, "allowed_token_ids") if allowed else None
-        for name in ("ignore_eos", "min_tokens", "allowed_token_ids"):
+        for name in ("ignore_eos", "allowed_token_ids"):
             if getattr(self._request, name):
                 raise ApiError(f"{name} cannot be used with {param}, which decides the end", name)
         return vocabulary.constraint(grammar, param)

@@ -91,6 +91,7 @@ class StructuredOutputs(Strict):
     whitespace_pattern: Source | None = None
     disable_any_whitespace: bool = True  # JSON is on one line, unless there is a pattern
     disable_additional_properties: bool = False
+    disable_fallback: bool = True  # there is one backend, and none to fall back to
 
 
 class GenerationRequest(Strict):
@@ -98,6 +99,7 @@ class GenerationRequest(Strict):
 
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES), BeforeValidator(_whole)] = 1
+    best_of: Positive | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
@@ -137,6 +139,8 @@ class GenerationRequest(Strict):
         form = self.response_format
         if form and (form.type == "json_schema") != (form.json_schema is not None):
             raise ApiError("json_schema and the type json_schema go together", "response_format")
+        if self.best_of not in (None, self.n):
+            raise ApiError("best_of is not supported, unless it equals n", "best_of")
         return self
 
     def sampling(
@@ -158,14 +162,7 @@ class CompletionRequest(GenerationRequest):
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
     max_tokens: Count | None = None
     logprobs: Alternatives | None = None
-    best_of: Positive | None = None
     add_special_tokens: bool = True
-
-    @model_validator(mode="after")
-    def _all_are_returned(self) -> Self:
-        if self.best_of not in (None, self.n):
-            raise ApiError("best_of is not supported, unless it equals n", "best_of")
-        return self
 
 
 class CalledFunction(Generous):
@@ -180,7 +177,7 @@ class PastCall(Generous):
 
 class ChatMessage(Generous):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Items[dict[str, Any] | str] | None = None
+    content: str | Items[dict[str, Any] | str] | dict[str, Any] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: Any = None

@@ -43,6 +43,8 @@ class Tools:
                 "tool_choice to required, none or a function",
                 "tool_choice",
             )
+        if names and not self.forced and "tools" not in tokenizer.chat_variables:
+            raise ApiError("this model's chat template has no place for tools", "tools")
 
     def rule(self) -> str | None:
         """The calls, if any are allowed."""

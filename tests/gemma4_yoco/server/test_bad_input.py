@@ -105,7 +105,7 @@ def test_what_clients_really_send_is_taken(server):
         (outputs(regex="("), "structured_outputs", "cannot be enforced"),
         (outputs(regex="a", choice=["a"]), "structured_outputs", "takes one of"),
         (outputs(regex="a") | schema({}), "structured_outputs", "not both"),
-        (outputs(regex="a") | {"min_tokens": 2}, "min_tokens", "decides the end"),
+        (outputs(regex="a") | {"allowed_token_ids": [2]}, "allowed_token_ids", "decides the end"),
         (outputs(json="{"), "structured_outputs.json", "not valid JSON"),
         (outputs(grammar="root ::= none"), "structured_outputs", "neither Lark nor GBNF"),
         (outputs(grammar="start: none"), "structured_outputs", "cannot be enforced"),

@@ -82,6 +82,15 @@ def test_a_bias_and_a_least_length_hold_against_a_model_that_would_stop(real):
     assert first not in said(min_tokens=5, logit_bias={"1": 100, str(first): -100})
 
 
+def test_a_least_length_holds_until_a_grammar_allows_only_the_end(real):
+    def said(least):
+        body = {"structured_outputs": {"regex": "a{1,4}"}, "min_tokens": least}
+        reply = real.chat(logit_bias={"1": 100}, max_tokens=9, extra_body=body)
+        return reply.choices[0].message.content, reply.choices[0].finish_reason
+
+    assert [said(least) for least in (0, 3, 8)] == [("a" * n, "stop") for n in (1, 3, 4)]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the server reads its memory from /proc")
 def test_a_small_soak_loses_and_leaks_nothing(real):
     report = soak(Client(f"http://127.0.0.1:{real.port}"), 60, clients=8, max_growth=32)

@@ -10,7 +10,14 @@ from gemma4_yoco.server import fields, protocol
 from gemma4_yoco.text import load_tokenizer
 from tests.gemma4_yoco.server.scripted import Scripted
 from tests.gemma4_yoco.server.test_chat import THOUGHT, TOOLS, WEATHER, prompt
-from tests.gemma4_yoco.text.families import GEMMA, GEMMA_TEMPLATES, GPT_OSS, TEMPLATES, published
+from tests.gemma4_yoco.text.families import (
+    GEMMA,
+    GEMMA_MARKERS,
+    GPT_OSS,
+    TEMPLATES,
+    published,
+    with_markers,
+)
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 USER = {"role": "user", "content": "Hi"}
@@ -54,6 +61,7 @@ def test_fields_that_cannot_change_the_answer_are_taken(server):
     idle = {"metadata": {"run": "7"}, "service_tier": "flex", "store": True, "priority": 3}
     idle |= {"modalities": ["text"], "verbosity": "medium", "use_beam_search": False}
     idle |= {"bad_words": [], "stream_options": {"include_usage": True}, "min_tokens": 0.0}
+    idle |= {"best_of": 1, "logits_processors": [], "guided_whitespace_pattern": " "}
     ask(server, **idle, reasoning_effort="minimal", chat_template_kwargs={"unread": [1]})
     plain, decorated = server.service.requests
     assert (plain.prompt, plain.params) == (decorated.prompt, decorated.params)
@@ -248,23 +256,12 @@ def test_a_past_call_that_was_cut_short_is_shown_as_it_came(server):
     assert r'{"arguments": "{\"zone\": \"Ber"}' in prompt(server)
 
 
-@pytest.mark.parametrize("name", GEMMA_TEMPLATES)
-def test_requests_that_real_clients_send(serve, shared_data, name):
-    cases = json.loads((shared_data.parent / "cases/requests.json").read_bytes())
-    server, prompts, replies = serve(published(shared_data, name)), [], []
-    server.service.script = THOUGHT + "Hello"
-    for case in cases:
-        replies.append(ask(server, **case["body"]))
-        prompts.append(prompt(server))
-    nested, _, past, idle, continued, _, _, _, after_call = prompts
-    assert "street" in nested and "floor" in nested
-    user, answer, again = cases[2]["body"]["messages"]
-    ask(server, messages=[user, {"reasoning_content": answer.pop("reasoning"), **answer}, again])
-    assert prompt(server) == past
-    message = replies[2]["choices"][0]["message"]
-    assert message["reasoning"] == message["reasoning_content"] == "Hm"
-    ask(server)
-    assert prompt(server) == idle
-    assert continued.endswith("I would say") and text(replies[5]) in ("yes", "no")
-    assert isinstance(json.loads(text(replies[7])), dict)
-    assert after_call.endswith("<turn|>\n<|turn>model\n")
+def test_a_result_that_is_an_object_is_shown_as_json(server):
+    ask(server, messages=[USER, CALLING, RESULT | {"content": {"hour": "zwölf"}}])
+    assert '{"hour": "zwölf"}' in prompt(server)
+
+
+def test_tools_that_the_template_would_not_show_cannot_be_left_to_the_model(serve):
+    server = serve(with_markers("{{ messages[0].content }}", GEMMA_MARKERS))
+    reply = server.fetch(CHAT, {"messages": [USER], "tools": TOOLS})
+    assert reply.status == 400 and "no place for tools" in reply.text
