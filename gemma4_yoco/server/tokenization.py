@@ -37,11 +37,8 @@ def tokenize(served: Served, fields: Json) -> Json:
         raise ApiError("give either prompt or messages", "prompt")
     with _beyond_the_context(served) as counting:
         if request.prompt is None:
-            chat = {"messages": request.messages, **(request.model_extra or {})}
-            ids = chat_job(counting, chat, {}).choices[0].prompt
-            if request.add_special_tokens:
-                text = tokenizer.decode(ids, skip_special_tokens=False)
-                ids = tokenizer.encode(text)
+            chat = {"messages": request.messages, "add_special_tokens": request.add_special_tokens}
+            ids = chat_job(counting, chat | (request.model_extra or {}), {}).choices[0].prompt
         elif name := next(iter(request.model_extra or {}), None):
             raise ApiError(f"{name} is not supported", name, code="unsupported_parameter")
         else:

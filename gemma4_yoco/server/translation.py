@@ -131,8 +131,10 @@ class Translation(Exchange, ABC):
         if choice["finish_reason"]:
             self.finish_reason, self.stop_reason = choice["finish_reason"], choice["stop_reason"]
             if self.blocks:
-                self.blocks[-1].cut_short = self.finish_reason == "length"
-                yield from self._on_block_end(self.blocks[-1])
+                last = self.blocks[-1]
+                ran_out = self.finish_reason == "length"
+                last.cut_short = piece.cuts_call if last.kind == "call" else ran_out
+                yield from self._on_block_end(last)
 
     def _open(self, kind: Kind, call_id: str = "", name: str = "") -> Iterator[Json]:
         if self.blocks:

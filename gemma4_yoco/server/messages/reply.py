@@ -66,9 +66,11 @@ class MessagesExchange(Translation):
         if block.kind == "thought":
             shown = "" if self._hides_thoughts else block.text
             return {"type": "thinking", "thinking": shown, "signature": self._signature(block)}
+        if block.cut_short:
+            return None
         try:  # no mask keeps a model from a number that is too large for a float
             return _tool_use(block, json.loads(block.text, parse_float=_finite_or_text))
-        except (ValueError, RecursionError):  # it was cut short
+        except (ValueError, RecursionError):  # Python reads no integer or nesting that large
             return None
 
     def _signature(self, block: Block) -> str:

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.server.job import Json
-from gemma4_yoco.server.protocol import MAX_TOOLS, Items, Name, Schema, Strict
+from gemma4_yoco.server.protocol import MAX_TOOLS, Count, Generous, Items, Name, Schema, Strict
 from gemma4_yoco.server.transcript import Transcript, function_tool, unreadable
 
 PARAMS = {  # chat's fields, by their names here
@@ -37,12 +37,12 @@ _EXAMPLE = [
 type Content = str | Items[Json]
 
 
-class Turn(Strict, extra="ignore"):
+class Turn(Generous):
     role: Literal["user", "assistant", "system"]
     content: Content
 
 
-class ClientTool(Strict, extra="ignore"):
+class ClientTool(Generous):
     name: Name
     description: str | None = None
     input_schema: Schema
@@ -75,7 +75,7 @@ class ToolUse(Strict):
         return "required" if self.type == "any" else self.type
 
 
-class Thinking(Strict, extra="ignore"):
+class Thinking(Generous):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = Field(None, ge=1)
     display: str = "summarized"
@@ -103,7 +103,7 @@ class CountTokensRequest(Strict, extra="allow"):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # the older place of output_config.format
     stop_sequences: Items[str] = Field([])
-    max_tokens: int | None = Field(None, ge=0)
+    max_tokens: Count | None = None
     stream: bool = False
 
     @model_validator(mode="after")
@@ -120,7 +120,7 @@ class CountTokensRequest(Strict, extra="allow"):
         extras, messages = self.model_extra or {}, self._messages()
         fields = {name: value for name, value in extras.items() if name in _AS_IN_CHAT}
         if messages and messages[-1]["role"] == "assistant":  # the answer's start is given
-            fields |= {"continue_final_message": True, "add_generation_prompt": False}
+            fields["continue_final_message"] = True
         if form := self.output_config.format or self.output_format:
             schema = {"schema": form.schema_}
             fields["response_format"] = {"type": "json_schema", "json_schema": schema}
@@ -158,7 +158,7 @@ class CountTokensRequest(Strict, extra="allow"):
 
 
 class MessagesRequest(CountTokensRequest):
-    max_tokens: int = Field(ge=0)
+    max_tokens: Count
 
 
 def signature_of(thought: str) -> str:

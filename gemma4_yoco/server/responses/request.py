@@ -6,7 +6,17 @@ from pydantic import Field, model_validator
 
 from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.server.job import Json
-from gemma4_yoco.server.protocol import MAX_TOOLS, Alternatives, Items, Name, Schema, Strict
+from gemma4_yoco.server.protocol import (
+    MAX_TOOLS,
+    Alternatives,
+    Effort,
+    Generous,
+    Items,
+    Name,
+    Positive,
+    Schema,
+    Strict,
+)
 from gemma4_yoco.server.transcript import Transcript, function_tool, unreadable
 
 PARAMS = {  # chat's fields, by their names here
@@ -22,12 +32,17 @@ _WITHOUT_EFFECT = {
     *("truncation", "context_management", "max_tool_calls", "access_programs", "image"),
     *("background_options", "request_id"),
 }
-_NEED_STATE = ("previous_response_id", "conversation", "prompt", "background")
-# Chat reads these as they are. All but the first two are vLLM's additions.
+_NEED_STATE = (
+    *("previous_response_id", "conversation", "prompt", "background"),
+    *("previous_response", "previous_input_messages"),  # vLLM's
+)
+# Chat honours, takes or refuses these. All but the first two are vLLM's additions.
 _AS_IN_CHAT = {
     *("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty"),
     *("repetition_penalty", "logit_bias", "ignore_eos", "skip_special_tokens"),
-    *("chat_template_kwargs", "cache_salt"),
+    *("stop", "include_stop_str_in_output", "structured_outputs", "include_reasoning"),
+    *("chat_template_kwargs", "cache_salt", "priority", "vllm_xargs", "kv_transfer_params"),
+    *("mm_processor_kwargs", "media_io_kwargs"),
 }
 # What OpenAI's own tools did in a past turn. The text after them has their outcome.
 _HOSTED_ITEMS = {
@@ -41,7 +56,7 @@ _EXAMPLE = [
 ]
 
 
-class FunctionTool(Strict, extra="ignore"):
+class FunctionTool(Generous):
     type: Literal["function"]
     name: Name
     description: str | None = None
@@ -60,11 +75,18 @@ class ChosenFunction(Strict):
     type: Literal["function"]
     name: Name
 
+    def as_chat(self) -> Json:
+        return {"type": "function", "function": {"name": self.name}}
+
 
 class AllowedTools(Strict):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
     tools: Items[ChosenFunction] = Field(max_length=MAX_TOOLS)
+
+    def as_chat(self) -> Json:
+        subset = {"mode": self.mode, "tools": [tool.as_chat() for tool in self.tools]}
+        return {"type": "allowed_tools", "allowed_tools": subset}
 
 
 class TextFormat(Strict):
@@ -80,8 +102,8 @@ class TextOptions(Strict):
     verbosity: Literal["low", "medium", "high"] | None = None  # no model here has this setting
 
 
-class ReasoningOptions(Strict, extra="ignore"):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+class ReasoningOptions(Generous):
+    effort: Effort | None = None
     summary: Literal["auto", "concise", "detailed"] | None = None
     generate_summary: Literal["auto", "concise", "detailed"] | None = None  # its older name
 
@@ -93,7 +115,7 @@ class ResponsesRequest(Strict, extra="allow"):
     input: str | Annotated[Items[Json], Field(min_length=1, examples=[_EXAMPLE])]
     instructions: str | None = None
     stream: bool = False
-    max_output_tokens: int | None = Field(None, ge=1)
+    max_output_tokens: Positive | None = None
     tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | ChosenFunction | AllowedTools = "auto"
     parallel_tool_calls: bool = True
@@ -102,6 +124,7 @@ class ResponsesRequest(Strict, extra="allow"):
     include: Items[str] = Field([])
     top_logprobs: Alternatives = 0
     metadata: Json = Field({})
+    enable_response_messages: Literal[False] = False  # vLLM's, for gpt-oss's raw messages
 
     @model_validator(mode="after")
     def _can_be_honoured(self) -> Self:
@@ -118,6 +141,9 @@ class ResponsesRequest(Strict, extra="allow"):
         fields = {name: value for name, value in extras.items() if name in _AS_IN_CHAT}
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             fields |= {"logprobs": True, "top_logprobs": self.top_logprobs}
+        match self.input:
+            case [*_, {"role": "assistant", "status": "in_progress" | "incomplete"}]:  # as in vLLM
+                fields["continue_final_message"] = True
         return fields | {
             "model": self.model,
             "messages": self._messages(),
@@ -147,20 +173,9 @@ class ResponsesRequest(Strict, extra="allow"):
 
     def _tools(self) -> Json:
         tools, choice = self.tools, self.tool_choice
-        chosen: str | Json
-        if isinstance(choice, AllowedTools):
-            allowed = {tool.name for tool in choice.tools}
-            if unknown := sorted(allowed - {tool.name for tool in tools}):
-                message = f"tool_choice names {unknown[0]}, which is not in tools"
-                raise ApiError(message, "tool_choice")
-            tools, chosen = [tool for tool in tools if tool.name in allowed], choice.mode
-        elif isinstance(choice, ChosenFunction):
-            chosen = {"type": "function", "function": {"name": choice.name}}
-        else:
-            chosen = choice
         return {
             "tools": [function_tool(t.name, t.description, t.parameters, t.strict) for t in tools],
-            "tool_choice": chosen,
+            "tool_choice": choice if isinstance(choice, str) else choice.as_chat(),
             "parallel_tool_calls": self.parallel_tool_calls,
         }
 

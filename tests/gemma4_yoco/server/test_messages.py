@@ -82,6 +82,25 @@ def test_a_message_says_why_it_ended(server, streamed, fields, texts, ending):
     assert (message.stop_reason, message.stop_sequence) == ending
 
 
+def test_arguments_stream_as_they_are_written(serve):
+    server = serve()
+    server.service.script = CALL
+    server.service.hold()
+    before_the_end = server.service.tokenizer.encode_rendered(CALL.partition("ln 1")[0])
+    server.service.tokens.release(len(before_the_end))
+    arguments = ""
+    with client_of(server) as client, client.messages.stream(**REQUEST, tools=[SHIP]) as events:
+        while not arguments.endswith("Kö"):
+            if (event := next(events)).type == "input_json":
+                arguments += event.partial_json
+        assert server.service.live
+
+
+def test_a_last_message_of_the_assistants_is_continued(server, streamed):
+    message = ask(server, streamed, messages=[USER, {"role": "assistant", "content": "I say:"}])
+    assert prompt_of(server.service).endswith("I say:") and message.content[0].text == "Hello"
+
+
 def test_a_full_context_is_told_from_max_tokens(server):
     server.service.script = "a" * 2048
     assert ask(server, max_tokens=4096).stop_reason == "model_context_window_exceeded"

@@ -62,6 +62,39 @@ def test_thoughts_text_and_calls_are_items_in_their_order(server, streamed):
     assert (response.status, response.metadata) == ("completed", {"a": "b"})
 
 
+def test_arguments_stream_as_they_are_written(serve):
+    server = serve()
+    server.service.script = CALL
+    server.service.hold()
+    before_the_end = server.service.tokenizer.encode_rendered(CALL.partition("ln 1")[0])
+    server.service.tokens.release(len(before_the_end))
+    arguments = ""
+    with server.client.responses.create(input="Hi", tools=[SHIP], stream=True) as events:
+        while not arguments.endswith("Kö"):
+            if (event := next(events)).type == "response.function_call_arguments.delta":
+                arguments += event.delta
+        assert server.service.live
+
+
+@pytest.mark.parametrize(("missing", "status"), [(0, "completed"), (9, "incomplete")])
+def test_a_call_is_incomplete_only_if_it_was_cut(server, streamed, missing, status):
+    server.service.script = CALL
+    most = len(server.service.tokenizer.encode_rendered(CALL)) - missing
+    response = respond(server, streamed, tools=[SHIP], max_output_tokens=most)
+    assert (response.status, response.output[0].status) == ("incomplete", status)
+
+
+def test_an_unfinished_last_message_is_continued(server):
+    begun = {"role": "assistant", "content": "It is", "status": "incomplete"}
+    respond(server, False, input=[{"role": "user", "content": "Time?"}, begun])
+    assert prompt_of(server.service).endswith("It is")
+
+
+def test_vllms_fields_do_what_they_do_in_chat(server):
+    assert respond(server, False, stop="ll", priority=0, vllm_xargs={}).output_text == "He"
+    assert respond(server, False, structured_outputs={"choice": ["Hey"]}).output_text == "Hey"
+
+
 def test_usage_counts_what_chat_counts(server, streamed):
     server.service.script = f"{THOUGHT}Yes"
     usage = respond(server, streamed, **THINKING).usage

@@ -1,6 +1,9 @@
 """Tokenising, the version, unknown routes and CORS, and the limits that every route shares."""
 
 import http.client
+import select
+import socket
+import time
 
 import pytest
 
@@ -78,6 +81,39 @@ def test_every_route_has_the_same_limits_and_key(serve, path):
     eventually(lambda: server.service.live)
     assert status(body) == 429
     connection.close()
+
+
+def with_schema(schema):
+    """A request for each place in the translated APIs that takes a schema."""
+    form = {"type": "json_schema", "schema": schema}
+    function, tool = {"type": "function", "name": "f"}, {"name": "f", "input_schema": schema}
+    yield "/v1/responses", {"text": {"format": form}}
+    yield "/v1/messages", {"output_config": {"format": form}}
+    for strict in ({"strict": False}, {"strict": True}):
+        yield "/v1/responses", {"tools": [function | strict | {"parameters": schema}]}
+        yield "/v1/messages", {"tools": [tool | strict]}
+        yield "/v1/messages/count_tokens", {"tools": [tool | strict]}
+        tools = [{"type": "function", "function": {"name": "f", "parameters": schema} | strict}]
+        yield "/tokenize", {"prompt": None, "messages": [USER], "tools": tools}
+
+
+def doubling(depth):
+    """A schema with 2 ** depth leaves, once its references are written out."""
+    pair = [{key: {"$ref": f"#/$defs/{at + 1}"} for key in "ab"} for at in range(depth)]
+    levels = {str(at): {"type": "object", "properties": each} for at, each in enumerate(pair)}
+    return levels["0"] | {"$defs": levels | {str(depth): {"type": "null"}}}
+
+
+def test_an_endless_schema_is_dealt_with_quickly_and_no_reference_is_fetched(server):
+    with socket.create_server(("127.0.0.1", 0)) as elsewhere:
+        url = f"http://127.0.0.1:{elsewhere.getsockname()[1]}/schema.json"
+        holding = ({"type": "object", "properties": {"a": {"$ref": to}}} for to in ("#", url))
+        for schema in ({"$ref": "#"}, doubling(40), *holding):
+            for path, fields in with_schema(schema):
+                start = time.process_time()
+                assert server.fetch(path, BODIES[path] | fields).status in (200, 400)
+                assert time.process_time() - start < 5
+        assert not select.select([elsewhere], [], [], 0)[0]
 
 
 def test_requests_may_use_any_of_the_models_names(serve):
