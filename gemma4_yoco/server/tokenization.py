@@ -8,7 +8,7 @@ from pydantic import Field
 
 from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.server.job import Json, Served
-from gemma4_yoco.server.messages.request import PARAMS, CountTokensRequest
+from gemma4_yoco.server.messages.request import CountTokensRequest
 from gemma4_yoco.server.protocol import Items, Strict
 from gemma4_yoco.server.translation import chat_job
 
@@ -60,9 +60,10 @@ def detokenize(served: Served, fields: Json) -> Json:
 
 
 def count_tokens(served: Served, fields: Json) -> Json:
-    chat = CountTokensRequest.parse(fields).as_chat()
+    request = CountTokensRequest.parse(fields)
     with _beyond_the_context(served) as counting:
-        return {"input_tokens": len(chat_job(counting, chat, PARAMS).choices[0].prompt)}
+        [choice] = chat_job(counting, request.as_chat(), request.params).choices
+    return {"input_tokens": len(choice.prompt)}
 
 
 @contextmanager

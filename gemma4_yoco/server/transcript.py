@@ -15,6 +15,8 @@ class Transcript:
 
     def __init__(self) -> None:
         self._turns: list[tuple[str, defaultdict[str, list[Any]]]] = []
+        self.place = ""  # in the request, of the item that is being read
+        self.places: dict[str, str] = {}  # where each message began, by chat's name for it
 
     def say(self, role: str, text: str) -> None:
         self._turn(role)["content"].append(text)
@@ -23,15 +25,26 @@ class Transcript:
         if text:
             self._turn("assistant")["reasoning_content"].append(text)
 
+    @property
+    def last_role(self) -> str | None:
+        return self._turns[-1][0] if self._turns else None
+
     def call(self, call_id: str, name: str, arguments: str) -> None:
         function = {"name": name, "arguments": arguments}
         call = {"id": call_id, "type": "function", "function": function}
         self._turn("assistant")["tool_calls"].append(call)
 
     def answer(self, call_id: str, text: str) -> None:
-        self._turns.append(("tool", defaultdict(list, content=[text], tool_call_id=[call_id])))
+        self._begin("tool").update(content=[text], tool_call_id=[call_id])
 
-    def messages(self) -> list[Json]:
+    def as_chat(self, *, unfinished: bool) -> Json:
+        """If `unfinished`, the last message is the start of the answer. It may be empty."""
+        messages = self._messages()
+        if unfinished and not (messages[-1]["content"] or "tool_calls" in messages[-1]):
+            return {"messages": messages[:-1]}
+        return {"messages": messages, "continue_final_message": unfinished}
+
+    def _messages(self) -> list[Json]:
         return [
             {"role": role, "content": ""}
             | {key: each if key == "tool_calls" else "\n".join(each) for key, each in turn.items()}
@@ -40,7 +53,13 @@ class Transcript:
 
     def _turn(self, role: str) -> defaultdict[str, list[Any]]:
         if not self._turns or self._turns[-1][0] != role:
-            self._turns.append((role, defaultdict(list)))
+            return self._begin(role)
+        return self._turns[-1][1]
+
+    def _begin(self, role: str) -> defaultdict[str, list[Any]]:
+        if self.place:
+            self.places[f"messages[{len(self._turns)}]"] = self.place
+        self._turns.append((role, defaultdict(list)))
         return self._turns[-1][1]
 
 

@@ -42,11 +42,11 @@ def chat_job(served: Served, fields: Json, params: Mapping[str, str]) -> ChatJob
     try:
         return ChatJob(served, {name: value for name, value in fields.items() if value is not None})
     except ApiError as error:
-        name = re.split(r"[.\[]", error.param or "")[0]
-        if name not in params:
+        param = error.param or ""
+        if not (name := params.get(param) or params.get(re.split(r"[.\[]", param)[0])):
             raise
-        message = str(error).replace(error.param or name, params[name])
-        raise ApiError(message, params[name], status=error.status, code=error.code) from None
+        message = str(error).replace(param, name)
+        raise ApiError(message, name, status=error.status, code=error.code) from None
 
 
 class Translation(Exchange, ABC):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.server.job import Json, Served
-from gemma4_yoco.server.messages.request import PARAMS, MessagesRequest, signature_of
+from gemma4_yoco.server.messages.request import MessagesRequest, signature_of
 from gemma4_yoco.server.translation import Block, Events, Translation, chat_job
 
 _DELTAS = {  # a delta's type, and the key of its text
@@ -19,7 +19,7 @@ _DELTAS = {  # a delta's type, and the key of its text
 class MessagesExchange(Translation):
     def __init__(self, served: Served, fields: Json) -> None:
         request = MessagesRequest.parse(fields)
-        job = chat_job(served, request.as_chat() | {"stream": True}, PARAMS)
+        job = chat_job(served, request.as_chat() | {"stream": True}, request.params)
         super().__init__(job, request.stream, request.max_tokens)
         self._max_tokens = request.max_tokens
         self._hides_thoughts = bool(request.thinking and request.thinking.display == "omitted")

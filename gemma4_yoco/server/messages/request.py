@@ -3,6 +3,7 @@
 import base64
 import json
 from contextlib import suppress
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -12,7 +13,7 @@ from gemma4_yoco.server.job import Json
 from gemma4_yoco.server.protocol import MAX_TOOLS, Count, Generous, Items, Name, Schema, Strict
 from gemma4_yoco.server.transcript import Transcript, function_tool, unreadable
 
-PARAMS = {  # chat's fields, by their names here
+_PARAMS = {  # chat's fields, by their names here
     "stop": "stop_sequences",
     "response_format": "output_config.format",
     "reasoning_effort": "thinking",
@@ -116,17 +117,20 @@ class CountTokensRequest(Strict, extra="allow"):
                 raise ApiError(f"{name} is not supported", name, code="unsupported_parameter")
         return self
 
+    @property
+    def params(self) -> dict[str, str]:
+        """What this request calls the fields and messages of `as_chat`."""
+        return _PARAMS | self._transcript.places
+
     def as_chat(self) -> Json:
-        extras, messages = self.model_extra or {}, self._messages()
+        extras, transcript = self.model_extra or {}, self._transcript
         fields = {name: value for name, value in extras.items() if name in _AS_IN_CHAT}
-        if messages and messages[-1]["role"] == "assistant":  # the answer's start is given
-            fields["continue_final_message"] = True
         if form := self.output_config.format or self.output_format:
             schema = {"schema": form.schema_}
             fields["response_format"] = {"type": "json_schema", "json_schema": schema}
         return fields | {
             "model": self.model,
-            "messages": messages,
+            **transcript.as_chat(unfinished=transcript.last_role == "assistant"),
             "stop": self.stop_sequences,
             "tools": [tool.as_chat() for tool in self.tools],
             "tool_choice": self.tool_choice.as_chat(),
@@ -144,17 +148,18 @@ class CountTokensRequest(Strict, extra="allow"):
             return "medium"
         return next((effort for limit, effort in _EFFORTS if budget < limit), "high")
 
-    def _messages(self) -> list[Json]:
+    @cached_property
+    def _transcript(self) -> Transcript:
         transcript = Transcript()
         if self.system:
             transcript.say("system", _text(self.system, "system"))
         for index, turn in enumerate(self.messages):
-            content = turn.content or ""
+            content, transcript.place = turn.content or "", f"messages[{index}]"
             blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
             # Results must follow their calls, so they go before any text beside them.
             for at, block in sorted(enumerate(blocks), key=lambda b: "tool_use_id" not in b[1]):
-                _read_block(turn.role, block, transcript, f"messages[{index}].content[{at}]")
-        return transcript.messages()
+                _read_block(turn.role, block, transcript, f"{transcript.place}.content[{at}]")
+        return transcript
 
 
 class MessagesRequest(CountTokensRequest):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.server.exchange import event
 from gemma4_yoco.server.job import Json, Served
-from gemma4_yoco.server.responses.request import PARAMS, ResponsesRequest
+from gemma4_yoco.server.responses.request import ResponsesRequest
 from gemma4_yoco.server.translation import Block, Events, Translation, chat_job
 
 _ITEM_PREFIX = {"thought": "rs", "text": "msg", "call": "fc"}
@@ -21,7 +21,7 @@ _ECHOED = {
 class ResponsesExchange(Translation):
     def __init__(self, served: Served, fields: Json) -> None:
         request = ResponsesRequest.parse(fields)
-        job = chat_job(served, request.as_chat() | {"stream": True}, PARAMS)
+        job = chat_job(served, request.as_chat() | {"stream": True}, request.params)
         super().__init__(job, request.stream, request.max_output_tokens)
         # A client that asks for a summary looks nowhere else, so the whole thought goes there.
         self._as_summary = bool(request.reasoning.summary or request.reasoning.generate_summary)

@@ -1,5 +1,6 @@
 """A request for a response, and the chat request that means the same."""
 
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -19,7 +20,7 @@ from gemma4_yoco.server.protocol import (
 )
 from gemma4_yoco.server.transcript import Transcript, function_tool, unreadable
 
-PARAMS = {  # chat's fields, by their names here
+_PARAMS = {  # chat's fields, by their names here
     "messages": "input",
     "response_format": "text.format",
     "reasoning_effort": "reasoning.effort",
@@ -136,23 +137,32 @@ class ResponsesRequest(Strict, extra="allow"):
                 raise ApiError(f"{name} is not supported", name, code="unsupported_parameter")
         return self
 
+    @property
+    def params(self) -> dict[str, str]:
+        """What this request calls the fields and messages of `as_chat`."""
+        return _PARAMS | self._transcript.places
+
     def as_chat(self) -> Json:
         extras = self.model_extra or {}
         fields = {name: value for name, value in extras.items() if name in _AS_IN_CHAT}
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             fields |= {"logprobs": True, "top_logprobs": self.top_logprobs}
-        match self.input:
-            case [*_, {"role": "assistant", "status": "in_progress" | "incomplete"}]:  # as in vLLM
-                fields["continue_final_message"] = True
         return fields | {
             "model": self.model,
-            "messages": self._messages(),
+            **self._transcript.as_chat(unfinished=self._ends_unfinished()),
             "response_format": self._response_format(),
             "reasoning_effort": self.reasoning.effort,
             **self._tools(),
         }
 
-    def _messages(self) -> list[Json]:
+    def _ends_unfinished(self) -> bool:
+        match self.input:
+            case [*_, {"role": "assistant", "content": _, "status": "in_progress" | "incomplete"}]:
+                return True
+        return False
+
+    @cached_property
+    def _transcript(self) -> Transcript:
         transcript = Transcript()
         if self.instructions:
             transcript.say("system", self.instructions)
@@ -160,8 +170,9 @@ class ResponsesRequest(Strict, extra="allow"):
             transcript.say("user", self.input)
         else:
             for index, item in enumerate(self.input):
-                _read_item(item, transcript, f"input[{index}]")
-        return transcript.messages()
+                transcript.place = f"input[{index}]"
+                _read_item(item, transcript, transcript.place)
+        return transcript
 
     def _response_format(self) -> Json:
         form = self.text.format

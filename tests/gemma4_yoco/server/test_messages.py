@@ -101,6 +101,13 @@ def test_a_last_message_of_the_assistants_is_continued(server, streamed):
     assert prompt_of(server.service).endswith("I say:") and message.content[0].text == "Hello"
 
 
+def test_an_empty_last_message_of_the_assistants_changes_nothing(server):
+    for more in ([], [{"role": "assistant", "content": ""}]):
+        ask(server, messages=[USER, *more])
+    plain, begun = server.service.requests
+    assert begun.prompt == plain.prompt
+
+
 def test_a_full_context_is_told_from_max_tokens(server):
     server.service.script = "a" * 2048
     assert ask(server, max_tokens=4096).stop_reason == "model_context_window_exceeded"
@@ -239,6 +246,7 @@ def said(*blocks):
         (said({"type": "document", "source": {"type": "url", "url": "a"}}), "text-only"),
         (said({"type": "text"}), "messages[0].content[0] cannot be read"),
         (said({"type": "tool_result", "tool_use_id": "a", "content": 3}), "a string or"),
+        (said({"type": "tool_result", "tool_use_id": "a"}) | {"system": "a"}, "messages[0] answ"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"stop_sequences": [""]}, "stop_sequences"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "no bash_20250124 tool"),

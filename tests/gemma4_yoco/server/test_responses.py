@@ -250,6 +250,11 @@ def schema(value):
             "input[0].content[0]",
             "text-only",
         ),
+        (
+            {"instructions": "a", "input": [{"type": "function_call_output", "call_id": "1"}]},
+            "input[0]",
+            "input[0] answers no call",
+        ),
         ({"input": "a" * 3000}, "input", "context length"),
         ({"previous_response_id": "resp_1"}, "previous_response_id", "nothing is stored"),
         ({"background": True}, "background", "nothing is stored"),
