@@ -35,15 +35,22 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def read_records(path: Path) -> list[Record]:
-    """The values of a JSON Lines file, or the items of a file that is one JSON array."""
+    """The values of a JSON Lines file, or the items of a file that is one JSON array.
+
+    An array of integers is one record: a prompt's token ids.
+    """
     text, name = "".join(read_lines(path)), _name(path)
     values = list(_values(text, name, start=0, end=len(text), between="\n"))
-    if len(values) == 1 and isinstance(values[0].value, list):
+    if len(values) == 1 and _holds_records(values[0].value):
         inside = {"start": text.index("[") + 1, "end": text.rindex("]")}
         values = list(_values(text, name, **inside, between=","))  # again, for the items' lines
     if not values:
         raise InputError(f"{name} has no records")
     return values
+
+
+def _holds_records(value: Any) -> bool:
+    return isinstance(value, list) and {type(item) for item in value} != {int}
 
 
 def _name(path: Path) -> str:

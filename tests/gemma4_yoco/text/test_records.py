@@ -68,6 +68,10 @@ def test_a_bad_file_is_reported_with_its_line_and_cause(read, content, message):
     assert str(error.value).startswith(f"in.jsonl{message}")
 
 
+def test_a_lone_line_of_token_ids_is_one_record(read):
+    assert [record.value for record in read(b"[2, 7, 9]\n")] == [[2, 7, 9]]
+
+
 def test_the_size_is_limited(read, monkeypatch):
     monkeypatch.setattr(records, "MAX_CHARACTERS", len(CLEAN))
     assert len(read(CLEAN)) == 3
