@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from jax.extend.core import find_top_trace
 from gemma4_yoco.compat import delete_unreadable_cache_entries
 
 logger = logging.getLogger("gemma4_yoco")
+
+DISK_CACHE_BYTES = 8 * 2**30
 
 delete_unreadable_cache_entries()
 
@@ -36,6 +39,23 @@ def use_persistent_cache() -> None:
             logger.warning("compiled programs will not be kept in %s: %s", folder, error.strerror)
         else:
             jax.config.update("jax_compilation_cache_dir", str(folder))
+            _evict(folder, DISK_CACHE_BYTES)
+
+
+def _evict(folder: Path, limit: int) -> None:
+    """Deletes the files that were used longest ago, until the rest fit in `limit` bytes.
+
+    JAX's own bound takes a lock for each read, and does not see the `ExecutableCache`'s files.
+    """
+    files = []
+    for file in filter(Path.is_file, folder.rglob("*")):
+        with suppress(OSError):  # another process may be doing the same
+            stat = file.stat()
+            files.append((max(stat.st_atime, stat.st_mtime), stat.st_size, file))
+    for _, size, file in sorted(files, reverse=True):
+        if (limit := limit - size) < 0:
+            with suppress(OSError):
+                file.unlink()
 
 
 def prepare_for_several_processes() -> None:

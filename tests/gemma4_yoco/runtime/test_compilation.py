@@ -32,6 +32,25 @@ def test_a_truncated_entry_of_jaxs_cache_is_replaced(tmp_path):
     assert not complaints()
 
 
+@pytest.mark.parametrize("named", [False, True])
+def test_only_the_default_folder_is_cut_to_what_was_used_last(tmp_path, monkeypatch, named):
+    folder = tmp_path / "gemma4-yoco" / "xla"
+    (folder / "inner").mkdir(parents=True)
+    for name, read, written in (("old", 2, 2), ("inner/read", 4, 1), ("written", 0, 3)):
+        (folder / name).write_bytes(bytes(100))
+        os.utime(folder / name, (read, written))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(compilation, "DISK_CACHE_BYTES", 250)
+    before = jax.config.jax_compilation_cache_dir
+    jax.config.update("jax_compilation_cache_dir", str(folder) if named else None)
+    try:
+        compilation.use_persistent_cache.__wrapped__()
+    finally:
+        jax.config.update("jax_compilation_cache_dir", before)
+    left = {file.name for file in folder.rglob("*") if file.is_file()}
+    assert left == {"read", "written"} | ({"old"} if named else set())
+
+
 def test_compiler_options_are_given_to_the_outermost_jit_alone(monkeypatch):
     monkeypatch.setattr(compilation, "compiler_options", lambda: {"xla_no_such_option": True})
     double = compilation.jit(lambda x: 2 * x)
