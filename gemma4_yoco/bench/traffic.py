@@ -1,4 +1,4 @@
-"""Drive a running server at a set rate. A request leaves on time, however many are unanswered."""
+"""Drive a running server: at a set rate, however many are unanswered, or with so many clients."""
 
 import time
 from collections import Counter
@@ -14,6 +14,7 @@ from gemma4_yoco.errors import SettingError
 
 FORMAT_VERSION = 1
 _IDS_THAT_ANY_MODEL_HAS = 256
+_GRAMMARS = {"response_format", "structured_outputs", "tools"}  # whose end cannot be ignored
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,19 @@ class Traffic:
     rate: float | None  # requests a second, arriving at random (Poisson); None is all at once
     prompt_len: int
     output_len: int
+    clients: int | None = None  # each sends its next request when its last has been answered
+    extra_body: dict[str, Any] | None = None  # fields to add to requests, or to replace
+    extra_every: int = 1  # one request in so many has them
 
     def __post_init__(self) -> None:
         if self.rate is not None and not 0 < self.rate < np.inf:
             raise SettingError(f"the request rate must be a number above 0, not {self.rate}")
+        if self.rate and self.clients:
+            raise SettingError("give a request rate or a number of clients, not both")
+        if not isinstance(self.extra_body, dict | None):
+            raise SettingError(f"the extra body must be a JSON object, not {self.extra_body!r}")
+        if self.extra_every > 1 and not self.extra_body:
+            raise SettingError("--extra-every needs --extra-body")
 
 
 def drive(client: Client, model: str, traffic: Traffic) -> dict[str, Any]:
@@ -40,14 +50,18 @@ def drive(client: Client, model: str, traffic: Traffic) -> dict[str, Any]:
     )
 
     def request(number: int, due: float) -> Timing:
-        body = {"model": model, "prompt": prompts[number].tolist(), "temperature": 0}
-        return _time(client, body | {"max_tokens": traffic.output_len, "ignore_eos": True}, due)
+        extra = (number % traffic.extra_every == 0 and traffic.extra_body) or {}
+        body = {"model": model, "temperature": 0, "max_tokens": traffic.output_len}
+        body["ignore_eos"] = _GRAMMARS.isdisjoint(extra)
+        if "messages" not in extra:
+            body["prompt"] = prompts[number].tolist()
+        return _time(client, body | extra, time.perf_counter() if traffic.clients else due)
 
-    request(-1, 0)  # what the server will always refuse fails here, once
+    request(0, 0)  # what the server will always refuse fails here, once
     gaps = np.random.default_rng(0).exponential(1 / (traffic.rate or np.inf), traffic.requests)
-    with ThreadPoolExecutor(traffic.requests) as threads:
+    with ThreadPoolExecutor(traffic.clients or traffic.requests) as threads:
         futures = []
-        for number, due in enumerate(time.perf_counter() + gaps.cumsum()):
+        for number, due in enumerate(time.perf_counter() + gaps.cumsum(), 1):
             time.sleep(max(due - time.perf_counter(), 0))
             futures.append(threads.submit(request, number, float(due)))
 
@@ -64,8 +78,9 @@ def drive(client: Client, model: str, traffic: Traffic) -> dict[str, Any]:
 
 
 def _time(client: Client, body: dict[str, Any], due: float) -> Timing:
+    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     arrivals, usage = [], None
-    for chunk in client.stream("/v1/completions", body):
+    for chunk in client.stream(path, body):
         if chunk["choices"]:
             arrivals.append(time.perf_counter())
         usage = chunk.get("usage") or usage

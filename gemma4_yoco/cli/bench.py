@@ -59,6 +59,13 @@ class ServerOptions:
     ] = None
     requests: Annotated[int, typer.Option(min=1, max=10_000, help="How many to send.")] = 64
     output_len: Annotated[int, typer.Option(min=1, help="Tokens in each reply.")] = 128
+    clients: Annotated[
+        int | None, typer.Option(min=1, help="Keep so many requests open, in place of a rate.")
+    ] = None
+    extra_body: Annotated[
+        Any, typer.Option(help="Fields to add to requests.", parser=json.loads, metavar="JSON")
+    ] = None
+    extra_every: Annotated[int, typer.Option(min=1, help="Add them to one request in so many.")] = 1
 
 
 def bench(
@@ -87,7 +94,15 @@ def bench(
     from gemma4_yoco.bench.client import Client
     from gemma4_yoco.bench.traffic import Traffic, drive
 
-    traffic = Traffic(server.requests, server.request_rate, prompt_len[0], server.output_len)
+    traffic = Traffic(
+        server.requests,
+        server.request_rate,
+        prompt_len[0],
+        server.output_len,
+        server.clients,
+        server.extra_body,
+        server.extra_every,
+    )
     report = drive(Client(server.url, os.environ.get(API_KEY_VARIABLE)), engine.model, traffic)
     print(json.dumps(report) if as_json else _describe_traffic(report))
     for cause, count in report["failures"].items():

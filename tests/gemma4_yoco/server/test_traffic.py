@@ -31,6 +31,38 @@ def test_requests_leave_at_the_rate_and_with_the_key(serve, capsys, monkeypatch)
     assert len({tuple(request.prompt) for request in server.service.requests}) == 21
 
 
+def test_so_many_clients_never_overfill_a_queue_of_that_size(serve, capsys):
+    server = serve(max_queue=1)
+    submit = server.service.submit
+    server.service.submit = lambda request: time.sleep(0.1) or submit(request)
+    assert bench(server, "--requests", 6, "--clients", 1, "--json") == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["first_token_seconds"]["p99"] < report["seconds"] / 2  # timed from its own start
+
+
+def test_one_request_in_so_many_has_the_extra_fields(server):
+    extra = ["--extra-body", '{"temperature": 1, "presence_penalty": 0.5}', "--extra-every", 3]
+    assert bench(server, "--requests", 6, "--clients", 1, *extra) == 0
+    sent = [(r.params.temperature, r.params.presence_penalty) for r in server.service.requests]
+    assert sent[1:] == [(0, 0), (0, 0), (1, 0.5)] * 2
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"response_format": {"type": "json_object"}},
+        {
+            "messages": [{"role": "user", "content": "Hi"}],
+            "tools": [{"type": "function", "function": {"name": "now"}}],
+        },
+    ],
+)
+def test_a_load_can_have_a_grammar(server, extra):
+    server.service.script = "{}"
+    assert bench(server, "--requests", 2, "--extra-body", json.dumps(extra)) == 0
+    assert [request.constraint is not None for request in server.service.requests] == [True] * 3
+
+
 def test_refused_requests_are_counted_and_fail_the_run(serve, capsys):
     server = serve(max_queue=1)
     submit = server.service.submit
@@ -47,6 +79,9 @@ def test_refused_requests_are_counted_and_fail_the_run(serve, capsys):
         (["--prompt-len", 4096], "context length"),
         (["--prompt-len", 1, "--prompt-len", 2], "one --prompt-len"),
         (["--request-rate", "nan"], "above 0"),
+        (["--request-rate", 1, "--clients", 1], "not both"),
+        (["--extra-body", "[]"], "a JSON object"),
+        (["--extra-every", 2], "needs --extra-body"),
         (["--page-size", 1], "--page-size has no effect"),
         (["--repeats", 1], "--repeats has no effect"),
         (["--url", "localhost"], "not a URL"),
