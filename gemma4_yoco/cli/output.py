@@ -85,7 +85,8 @@ def print_json(value: Any) -> None:
 
 
 def print_completion(completion: "Completion", **label: Any) -> None:
-    print_json(label | asdict(completion))
+    fields = asdict(completion, dict_factory=lambda each: {k: v for k, v in each if k != "prompt"})
+    print_json(label | fields)
 
 
 class Printer:

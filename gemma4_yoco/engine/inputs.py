@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,6 +23,7 @@ _CONTENTS = ("prompt", "prompt_token_ids")  # the keys of vLLM's two kinds of pr
 class Prompt:
     token_ids: Int32[np.ndarray, " tokens"]
     cache_salt: str | None = None  # only prompts with the same salt share cached pages
+    text: str | None = field(default=None, kw_only=True)  # if it was given as text
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -57,8 +58,9 @@ class InputProcessor:
             given, salt = _from_mapping(given, label)
         elif isinstance(given, Prompt):
             given, salt = given.token_ids, given.cache_salt
-        if isinstance(given, str):
-            given = self.need_tokenizer("text prompts").encode(given) if given else []
+        text = given if isinstance(given, str) else None
+        if text is not None:
+            given = self.need_tokenizer("text prompts").encode(text) if text else []
         ids = token_ids(given, self.vocab_size, label)
         if len(ids) + room > self.max_model_len:
             answer = f" beside an answer of {room}" if room > 1 else ""
@@ -66,7 +68,7 @@ class InputProcessor:
                 f"{label} is too long: it has {len(ids)} tokens, and max_model_len "
                 f"{self.max_model_len} allows {max(self.max_model_len - room, 0)}{answer}"
             )
-        return Prompt(ids, salt)
+        return Prompt(ids, salt, text=text)
 
     def prompts(self, given: Any, room: int = 0) -> list[Prompt]:
         """One prompt, or any iterable of them."""

@@ -65,6 +65,7 @@ def complete(
         choices, collectors, requests, sequences, strict=True
     ):
         completion = collector.finished(request, ran)
+        completion.prompt = prompts[i].text
         if firsts.setdefault(i, completion) is not completion:
             firsts[i].other_choices.append(completion)
     if failures:

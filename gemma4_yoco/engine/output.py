@@ -24,6 +24,7 @@ class Completion:
     # For each of the prompt's tokens but the first: its own, and its likeliest alternatives'.
     prompt_logprobs: list[dict[int, float] | None] | None = None
     other_choices: list["Completion"] = field(default_factory=list, repr=False)  # with `n` above 1
+    prompt: str | None = field(default=None, repr=False, compare=False)  # if it was given as text
 
     @property
     def outputs(self) -> list["Completion"]:

@@ -44,6 +44,7 @@ def test_an_offline_script_of_vllms_runs(llm):
         use_tqdm=False,
         chat_template_kwargs={"word": "Hm"},
     )
+    assert (generated.prompt, chatted.prompt) == ("HiHm", None)
     assert chatted.prompt_token_ids == generated.prompt_token_ids
     assert chatted.outputs[0].token_ids == generated.outputs[0].token_ids
 
