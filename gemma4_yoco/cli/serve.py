@@ -19,7 +19,8 @@ def serve(
     host: Annotated[str, typer.Option(help="0.0.0.0 admits other machines.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     api_key: Annotated[
-        str | None, typer.Option(envvar=API_KEY_VARIABLE, help="Require this bearer token.")
+        str | None,
+        typer.Option(envvar=[API_KEY_VARIABLE, "VLLM_API_KEY"], help="Require this bearer token."),
     ] = None,
     served_model_name: Annotated[
         list[str] | None,

@@ -58,6 +58,7 @@ def serve(monkeypatch, capsys):
             {"prefix_cache": False, "fast_prefill": False},
         ),
         ("m --enable-prefix-caching --load-format fastsafetensors -pp 1 --seed 0", {}),
+        ("m --runner generate --no-enable-log-requests --scheduling-policy fcfs", {}),
         ("m --revision v2 --chat-template a.jinja", {"revision": "v2", "chat_template": "a.jinja"}),
         (
             """m --default-chat-template-kwargs '{"a": 1}' --default-chat-template-kwargs.b true""",
@@ -112,6 +113,8 @@ def test_a_flag_that_is_not_followed_to_the_letter_gets_a_note(serve, line, sett
     [
         ("m --pipeline-parallel-size 2", "cannot be '2': use --tensor-parallel"),
         ("m --enable-lora", "merge the adapter"),
+        ("m --ssl-keyfile key.pem", "reverse proxy"),
+        ("--config a.yaml", "settings as flags"),
         ("m --kv-cache-dtype fp8_e5m2", "use auto or fp8"),
         ("m --speculative-config [", "give a JSON object"),
         ("m --speculative-config.method eagle3 --speculative-config.model a", "Gemma 4 assistant"),
@@ -144,6 +147,13 @@ def test_the_model_may_have_several_names(serve, line):
 @pytest.mark.parametrize("origins", ["""'["http://a", "http://b"]'""", "http://a,http://b"])
 def test_origins_are_a_json_list_or_have_commas(serve, origins):
     assert serve(f"m --allowed-origins {origins}")[0]["allowed_origins"] == ("http://a", "http://b")
+
+
+def test_a_key_that_was_set_for_vllm_still_guards_the_server(serve, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "theirs")
+    assert serve("m")[0]["api_key"] == "theirs"
+    monkeypatch.setenv("GEMMA4_YOCO_API_KEY", "ours")
+    assert serve("m")[0]["api_key"] == "ours"
 
 
 def test_a_commands_own_flags_and_values_are_left_alone(run):
