@@ -57,8 +57,7 @@ class Transcript:
         return self._turns[-1][1]
 
     def _begin(self, role: str) -> defaultdict[str, list[Any]]:
-        if self.place:
-            self.places[f"messages[{len(self._turns)}]"] = self.place
+        self.places[f"messages[{len(self._turns)}]"] = self.place
         self._turns.append((role, defaultdict(list)))
         return self._turns[-1][1]
 

@@ -39,14 +39,19 @@ class Block:
 
 def chat_job(served: Served, fields: Json, params: Mapping[str, str]) -> ChatJob:
     """`params` gives the other API's name for a field of chat, by which an error then calls it."""
+
+    def renamed(param: str) -> str:
+        heads = (param, re.sub(r"(?<=\]).*", "", param), re.split(r"[.\[]", param)[0])
+        return next((params[head] for head in heads if head in params), param)
+
     try:
         return ChatJob(served, {name: value for name, value in fields.items() if value is not None})
     except ApiError as error:
-        param = error.param or ""
-        if not (name := params.get(param) or params.get(re.split(r"[.\[]", param)[0])):
+        if (param := error.param) is None:
             raise
-        message = str(error).replace(param, name)
-        raise ApiError(message, name, status=error.status, code=error.code) from None
+        mentions = rf"messages\[\d+\](\.\w+)*|^{re.escape(param)}"
+        message = re.sub(mentions, lambda found: renamed(found[0]), str(error))
+        raise ApiError(message, renamed(param), status=error.status, code=error.code) from None
 
 
 class Translation(Exchange, ABC):

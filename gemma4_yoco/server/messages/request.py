@@ -120,7 +120,11 @@ class CountTokensRequest(Strict, extra="allow"):
     @property
     def params(self) -> dict[str, str]:
         """What this request calls the fields and messages of `as_chat`."""
-        return _PARAMS | self._transcript.places
+        schemas = {
+            f"tools.{tool.name}.parameters": f"tools[{index}].input_schema"
+            for index, tool in enumerate(self.tools)
+        }
+        return _PARAMS | schemas | self._transcript.places
 
     def as_chat(self) -> Json:
         extras, transcript = self.model_extra or {}, self._transcript
@@ -152,7 +156,8 @@ class CountTokensRequest(Strict, extra="allow"):
     def _transcript(self) -> Transcript:
         transcript = Transcript()
         if self.system:
-            transcript.say("system", _text(self.system, "system"))
+            transcript.place = "system"
+            transcript.say("system", _text(self.system, transcript.place))
         for index, turn in enumerate(self.messages):
             content, transcript.place = turn.content or "", f"messages[{index}]"
             blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content

@@ -165,8 +165,10 @@ class ResponsesRequest(Strict, extra="allow"):
     def _transcript(self) -> Transcript:
         transcript = Transcript()
         if self.instructions:
+            transcript.place = "instructions"
             transcript.say("system", self.instructions)
         if isinstance(self.input, str):
+            transcript.place = "input"
             transcript.say("user", self.input)
         else:
             for index, item in enumerate(self.input):
