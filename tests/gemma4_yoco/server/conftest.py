@@ -5,6 +5,7 @@ import pytest
 for package in ("fastapi", "uvicorn", "llguidance", "openai", "anthropic"):
     pytest.importorskip(package)
 
+from tests.gemma4_yoco.server.agent import Shipper  # noqa: E402
 from tests.gemma4_yoco.server.scripted import Scripted, running  # noqa: E402
 from tests.gemma4_yoco.text.conftest import builtin as builtin  # noqa: E402
 from tests.gemma4_yoco.text.conftest import gemma as gemma  # noqa: E402
@@ -39,7 +40,18 @@ def streamed(request):
     return request.param
 
 
+@pytest.fixture(scope="module")
+def published(gemma):
+    """A `Shipper` with Gemma's own tokenizer and template, which take seconds to set up."""
+    with running(Shipper(gemma, 262144)) as server:
+        yield server
+
+
 @pytest.fixture(params=["small", "published"])
-def agent_tokenizer(request):
+def shipper(request):
     """Gemma's markers with a small template, and its own files where they are at hand."""
-    return (GEMMA, 300) if request.param == "small" else (request.getfixturevalue("gemma"), 262144)
+    if request.param == "published":
+        yield request.getfixturevalue("published")
+    else:
+        with running(Shipper(GEMMA)) as server:
+            yield server

@@ -14,11 +14,9 @@ from tests.gemma4_yoco.server.agent import (
     Address,
     Order,
     Ship,
-    Shipper,
     events_of,
     prompt_of,
 )
-from tests.gemma4_yoco.server.scripted import running
 
 PATH = "/v1/messages"
 USER = {"role": "user", "content": "Hi"}
@@ -154,8 +152,8 @@ def test_the_client_parses_structured_output(server):
     assert message.parsed_output == Address(street="A", floor=1)
 
 
-def test_history_gives_the_prompt_that_chat_gives(serve, gemma):
-    server = serve(gemma, 262144)
+def test_history_gives_the_prompt_that_chat_gives(published):
+    server = published
     cached = {"type": "text", "cache_control": {"type": "ephemeral"}}
     source = {"type": "text", "media_type": "text/plain", "data": "Noon is at 12."}
     asked = [{"type": "document", "title": "Notes", "source": source}, cached | {"text": "Time?"}]
@@ -186,9 +184,8 @@ def test_history_gives_the_prompt_that_chat_gives(serve, gemma):
         assert translated == prompt_of(server.service)
 
 
-def test_a_thought_that_is_not_shown_still_comes_back(serve, gemma, streamed):
-    server = serve(gemma, 262144)
-    server.service.script = THOUGHT + CALL
+def test_a_thought_that_is_not_shown_still_comes_back(published, streamed):
+    server = published
     fields = {"tools": [SHIP], "thinking": {"type": "adaptive", "display": "omitted"}}
     thought, call = content = ask(server, streamed, **fields).content
     assert thought.thinking == ""
@@ -198,7 +195,7 @@ def test_a_thought_that_is_not_shown_still_comes_back(serve, gemma, streamed):
     assert "thought\nHm" in prompt_of(server.service)
 
 
-def test_an_agent_completes_a_round_trip(agent_tokenizer, streamed):
+def test_an_agent_completes_a_round_trip(shipper, streamed):
     orders = []
 
     @anthropic.beta_tool
@@ -207,7 +204,7 @@ def test_an_agent_completes_a_round_trip(agent_tokenizer, streamed):
         orders.append(order)
         return RESULT
 
-    with running(Shipper(*agent_tokenizer)) as server, client_of(server) as client:
+    with client_of(shipper) as client:
         runner = client.beta.messages.tool_runner(**REQUEST, tools=[ship], stream=streamed)
         assert runner.until_done().content[0].text == ANSWER
     assert orders == [ORDER]
@@ -232,6 +229,12 @@ def test_a_stream_that_fails_says_so(serve):
         ask(server, streamed=True)
 
 
+TOO_MANY_CALLS = {
+    "role": "assistant",
+    "content": [{"type": "tool_use", "id": "a", "name": "now", "input": {}}] * 129,
+}
+
+
 def said(*blocks):
     return {"messages": [{"role": "user", "content": list(blocks)}]}
 
@@ -247,6 +250,8 @@ def said(*blocks):
         (said({"type": "text"}), "messages[0].content[0] cannot be read"),
         (said({"type": "tool_result", "tool_use_id": "a", "content": 3}), "a string or"),
         (said({"type": "tool_result", "tool_use_id": "a"}) | {"system": "a"}, "messages[0] answ"),
+        ({"tools": [NOW | {"input_schema": {"type": "null"}}]}, "tools[0].input_schema must"),
+        ({"system": "a", "messages": [USER, TOO_MANY_CALLS]}, "messages[1]: List should have"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"stop_sequences": [""]}, "stop_sequences"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "no bash_20250124 tool"),

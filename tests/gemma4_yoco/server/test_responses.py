@@ -15,11 +15,10 @@ from tests.gemma4_yoco.server.agent import (
     THOUGHT,
     Address,
     Ship,
-    Shipper,
     events_of,
     prompt_of,
 )
-from tests.gemma4_yoco.server.scripted import eventually, running
+from tests.gemma4_yoco.server.scripted import eventually
 from tests.gemma4_yoco.server.test_bad_input import refusal
 
 PATH = "/v1/responses"
@@ -154,8 +153,8 @@ def test_the_client_parses_structured_output(server):
 
 
 @pytest.mark.parametrize("key", ["content", "summary"])
-def test_history_gives_the_prompt_that_chat_gives(serve, gemma, key):
-    server = serve(gemma, 262144)
+def test_history_gives_the_prompt_that_chat_gives(published, key):
+    server = published
     call = {"name": "now", "arguments": '{"zone": 1}'}
     items = [
         {"role": "developer", "content": "Really."},
@@ -184,40 +183,36 @@ def test_history_gives_the_prompt_that_chat_gives(serve, gemma, key):
     assert translated == prompt_of(server.service) and "A clock." in translated
 
 
-def test_an_agent_completes_a_round_trip(agent_tokenizer, streamed):
-    with running(Shipper(*agent_tokenizer)) as server:
+def test_an_agent_completes_a_round_trip(shipper, streamed):
+    def ask(items):
+        tools = [openai.pydantic_function_tool(Ship, name="ship")]
+        fields = {"model": "scripted", "input": items, "tools": tools, **THINKING}
+        if not streamed:
+            return shipper.client.responses.parse(**fields)
+        with shipper.client.responses.stream(**fields) as stream:
+            return stream.get_final_response()
 
-        def ask(items):
-            tools = [openai.pydantic_function_tool(Ship, name="ship")]
-            fields = {"model": "scripted", "input": items, "tools": tools, **THINKING}
-            if not streamed:
-                return server.client.responses.parse(**fields)
-            with server.client.responses.stream(**fields) as stream:
-                return stream.get_final_response()
-
-        items = [{"role": "user", "content": "Send it."}]
-        thought, call = ask(items).output
-        assert call.parsed_arguments.order == ORDER
-        result = {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}
-        assert ask([*items, thought, call, result]).output_text == ANSWER
+    items = [{"role": "user", "content": "Send it."}]
+    thought, call = ask(items).output
+    assert call.parsed_arguments.order == ORDER
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}
+    assert ask([*items, thought, call, result]).output_text == ANSWER
 
 
-def test_an_agent_completes_a_round_trip_in_chat_too(agent_tokenizer, streamed):
-    with running(Shipper(*agent_tokenizer)) as server:
+def test_an_agent_completes_a_round_trip_in_chat_too(shipper, streamed):
+    def ask(messages):
+        tools = [openai.pydantic_function_tool(Ship, name="ship")]
+        fields = {"model": "scripted", "messages": messages, "tools": tools}
+        if not streamed:
+            return shipper.client.chat.completions.parse(**fields).choices[0].message
+        with shipper.client.chat.completions.stream(**fields) as stream:
+            return stream.get_final_completion().choices[0].message
 
-        def ask(messages):
-            tools = [openai.pydantic_function_tool(Ship, name="ship")]
-            fields = {"model": "scripted", "messages": messages, "tools": tools}
-            if not streamed:
-                return server.client.chat.completions.parse(**fields).choices[0].message
-            with server.client.chat.completions.stream(**fields) as stream:
-                return stream.get_final_completion().choices[0].message
-
-        messages = [{"role": "user", "content": "Send it."}]
-        [call] = (message := ask(messages)).tool_calls
-        assert call.function.parsed_arguments.order == ORDER
-        result = {"role": "tool", "tool_call_id": call.id, "content": RESULT}
-        assert ask([*messages, message, result]).content == ANSWER
+    messages = [{"role": "user", "content": "Send it."}]
+    [call] = (message := ask(messages)).tool_calls
+    assert call.function.parsed_arguments.order == ORDER
+    result = {"role": "tool", "tool_call_id": call.id, "content": RESULT}
+    assert ask([*messages, message, result]).content == ANSWER
 
 
 def test_a_stream_that_fails_says_so(serve):
