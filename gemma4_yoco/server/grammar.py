@@ -1,14 +1,18 @@
 """Write grammars in llguidance's Lark: an answer's form, and the turn around it."""
 
 import json
+import time
 from collections.abc import Sequence
 from typing import Any
 
-from llguidance import regex_to_lark
+from llguidance import LLMatcher, regex_to_lark
 
+from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.text import Tokenizer
 from gemma4_yoco.text.channels import HARMONY, Bracketed, Channel, Harmony, channels_after
 from gemma4_yoco.text.schemas import Schema
+
+MAX_COMPILE_SECONDS = 2  # of CPU, for one request. llguidance limits each schema, but not their sum
 
 ANY_TEXT = "TEXT?"
 SPACE = r"[ \n\t]{1,64}"  # bounded, because a weak model may write nothing else
@@ -27,6 +31,8 @@ class Grammar:
         self._rules: dict[str, str] = {}
         self._names: dict[tuple[str, str], str] = {}  # llguidance takes 65,525 symbols at most
         self._nested: list[dict[str, Any]] = []
+        self._faults: dict[str, str] = {}  # by schema
+        self._compile_seconds = 0.0
 
     def rule(self, body: str) -> str:
         """The name of a rule with this body."""
@@ -56,8 +62,23 @@ class Grammar:
 
     def json(self, schema: Schema, whitespace: str | None = None) -> str:
         """On one line, unless `whitespace` is a pattern for what may stand between its tokens."""
+        self.fault_of(schema)  # for its cost alone: a fault shows when the grammar is compiled
         spacing: Schema = _ONE_LINE if whitespace is None else {"whitespace_pattern": whitespace}
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': spacing | _ESCAPES})}")
+
+    def fault_of(self, schema: Schema) -> str:
+        """Why llguidance cannot compile this schema, or nothing if it can."""
+        began = time.thread_time()
+        if (text := json.dumps(schema)) not in self._faults:
+            try:
+                fault = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(text))
+            except ValueError as error:
+                fault = str(error)
+            self._faults[text] = fault
+        self._compile_seconds += time.thread_time() - began
+        if self._compile_seconds > MAX_COMPILE_SECONDS:
+            raise ApiError(f"the schemas take over {MAX_COMPILE_SECONDS} seconds to compile")
+        return self._faults[text]
 
     def nested(self, lark: str) -> str:
         """A whole grammar, whose names are its own."""

@@ -2,9 +2,8 @@
 
 import json
 
-from llguidance import LLMatcher
-
 from gemma4_yoco.server.errors import ApiError, unenforceable
+from gemma4_yoco.server.grammar import Grammar
 from gemma4_yoco.text.schemas import Schema, rewritten
 
 MAX_SCHEMA_BYTES = 2**16
@@ -16,17 +15,13 @@ _DEFINED_FORMATS = (  # by JSON Schema. Any other, such as Pydantic's `path`, is
 )
 
 
-def enforceable(schema: Schema, param: str) -> Schema:
+def enforceable(grammar: Grammar, schema: Schema, param: str) -> Schema:
     """`schema` in the terms that llguidance knows. `param` is the field that it came from."""
     if len(json.dumps(schema, ensure_ascii=False).encode()) > MAX_SCHEMA_BYTES:
         raise ApiError(f"{param} is over the limit of {MAX_SCHEMA_BYTES:,} bytes", param)
     schema = rewritten(schema, _standard)
-    try:
-        problem = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(json.dumps(schema)))
-    except ValueError as error:
-        problem = str(error)
-    if problem:
-        raise unenforceable(param, problem)
+    if fault := grammar.fault_of(schema):
+        raise unenforceable(param, fault)
     return schema
 
 

@@ -39,7 +39,7 @@ def answer_rule(request: GenerationRequest, grammar: Grammar) -> tuple[str | Non
 def _json(grammar: Grammar, schema: dict | None, options: StructuredOutputs, param: str) -> str:
     schema = {"type": "object"} if schema is None else schema
     schema = closed(schema) if options.disable_additional_properties else schema
-    return grammar.json(enforceable(schema, param), options.whitespace_pattern)
+    return grammar.json(enforceable(grammar, schema, param), options.whitespace_pattern)
 
 
 def _as_lark(source: str, param: str) -> str:

@@ -34,6 +34,7 @@ class Tools:
         self.forced = mode in ("required", "function")
         self._functions = [declared[name] for name in dict.fromkeys(names)]
         self._several = request.parallel_tool_calls and mode != "function"
+        self._grammar = grammar
         self._notation = notation_of(tokenizer)(tokenizer, vocabulary, grammar)
         if self.forced and not names:
             raise ApiError("tool_choice is required, but there are no tools", "tool_choice")
@@ -62,5 +63,5 @@ class Tools:
             raise ApiError(f"{param} must describe an object", param)
         schema = function.parameters | {"type": "object", "nullable": False}
         if self.forced or function.strict:
-            return Signature(name, enforceable(schema, param), strict=True)
+            return Signature(name, enforceable(self._grammar, schema, param), strict=True)
         return Signature(name, schema, strict=False)  # as with OpenAI, it is then only advice

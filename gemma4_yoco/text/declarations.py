@@ -2,11 +2,13 @@
 
 Gemma 4's and gpt-oss's templates read `type`, `properties`, `items`, `enum` and a few more
 keywords, and skip the rest. So `$ref`, `allOf`, `const` and optional values are rewritten in those
-terms. A schema that cannot be, such as a recursive one, is also added whole to the description.
+terms. If a name, a description or an allowed value is still lost, as in a recursive schema, the
+whole schema is added to the tool's description.
 """
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +18,7 @@ from gemma4_yoco.text.template import Template
 
 # References are written out until a schema is this many times its size, or this deep.
 _MAX_GROWTH, _MAX_DEPTH = 4, 16
+_MAX_INLINED = 2**18  # characters, for all of a conversation's tools
 _SCALARS = ("string", "integer", "number", "boolean", "null")
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 
@@ -26,41 +29,72 @@ def adapt_tools(tools: object, template: Template) -> list[Mapping[str, Any]]:
         raise PromptError("tools must be a list of JSON objects, as OpenAI's API takes them")
     if "tools" not in template.variables:
         raise PromptError("this model's chat template has no place for tools")
+    if template.reads_whole_schemas:
+        return list(tools)
+    inliner = _Inliner()
     try:
-        return [tool if template.reads_whole_schemas else _adapt(tool, template) for tool in tools]
+        return [_adapt(tool, template, inliner) for tool in tools]
     except (TypeError, AttributeError, ValueError, RecursionError) as error:
         raise PromptError(f"a tool's parameters are not a valid JSON schema: {error}") from error
 
 
-def _adapt(tool: Mapping[str, Any], template: Template) -> Mapping[str, Any]:
+def _adapt(tool: Mapping[str, Any], template: Template, inliner: "_Inliner") -> Mapping[str, Any]:
     function = dict(tool.get("function", tool))
     function["description"] = function.get("description") or ""  # gpt-oss's template needs one
     adapted = {**tool, "function": function} if "function" in tool else function
     if not (schema := function.get("parameters")):
         return adapted
 
-    inliner = _Inliner(schema)
-    inlined = inliner.inline(schema)
-    flattener = _Flattener()
-    function["parameters"] = rewritten(inlined, flattener.flatten) | {"type": "object"}
-    shown = set(re.findall(r"\w+", template.declaration(adapted)))
-    if not (inliner.complete and flattener.complete and flattener.words <= shown):
+    def words_with(parameters: Schema) -> Counter[str]:
+        function["parameters"] = parameters | {"type": "object"}
+        return _words(template.declaration(adapted))
+
+    inlined, flattener = inliner.inlined(schema), _Flattener()
+    flat = rewritten(inlined, flattener.flatten)
+    complete = inliner.complete and flattener.complete
+    complete = complete and _meaning(flat) <= words_with(flat) - words_with({})
+    function["parameters"] = flat | {"type": "object"}
+    if not complete:
         whole = json.dumps(inlined if inliner.complete else schema, ensure_ascii=False)
         note = f"The parameters' JSON schema is {whole}"
         function["description"] = f"{function['description']} {note}".lstrip()
     return adapted
 
 
+def _meaning(schema: Schema) -> Counter[str]:
+    """The words of a schema's property names, their descriptions and the allowed values."""
+    texts: list[str] = []
+
+    def collect(part: Schema) -> Schema:
+        for name, value in (part.get("properties") or {}).items():
+            texts.extend([name, str(_as_schema(value).get("description") or "")])
+        texts.extend(str(value) for value in part.get("enum", ()) if value is not None)
+        return part
+
+    rewritten(schema, collect)
+    return _words(" ".join(texts))
+
+
+def _words(text: str) -> Counter[str]:
+    return Counter(re.findall(r"\w+", text))
+
+
 class _Inliner:
     """Writes each reference's target in its place, within a budget."""
 
-    def __init__(self, root: Schema) -> None:
-        self.complete = True  # whether no reference was left out
-        self._root = root
-        self._room = _MAX_GROWTH * len(json.dumps(root)) + 2**13  # characters
+    def __init__(self) -> None:
+        self.complete = True  # whether no reference of the last schema was left out
+        self._root: Schema = {}
+        self._written, self._limit = 0, 0  # characters
         self._open: list[str] = ["#"]  # the references that are being written out
 
-    def inline(self, schema: Any) -> Any:
+    def inlined(self, root: Schema) -> Schema:
+        self.complete, self._root = True, root
+        room = _MAX_GROWTH * len(json.dumps(root)) + 2**13
+        self._limit = min(self._written + room, _MAX_INLINED)
+        return self._inline(root)
+
+    def _inline(self, schema: Any) -> Any:
         if isinstance(schema, Mapping):
             schema = {k: v for k, v in schema.items() if k not in ("$defs", "definitions")}
         return rewritten(schema, self._replace)
@@ -72,12 +106,12 @@ class _Inliner:
         if not isinstance(target, Mapping):
             self.complete = False
             return schema
-        if reference in self._open or len(self._open) > _MAX_DEPTH or self._room < 0:
+        if reference in self._open or len(self._open) > _MAX_DEPTH or self._written > self._limit:
             self.complete = False
             return {"type": target.get("type", "object")} | schema
-        self._room -= len(json.dumps(target))
+        self._written += len(json.dumps(target))
         self._open.append(reference)
-        target = self.inline(target)
+        target = self._inline(target)
         self._open.pop()
         return _merged(target, schema)
 
@@ -87,7 +121,6 @@ class _Flattener:
 
     def __init__(self) -> None:
         self.complete = True  # whether no alternative was left out
-        self.words: set[str] = set()  # in the names of properties
 
     def flatten(self, schema: Schema) -> Schema:
         if "const" in schema:
@@ -104,8 +137,6 @@ class _Flattener:
             schema |= self._union([{"type": kind} for kind in kinds])
         if "enum" in schema and not isinstance(schema.get("default", ""), str):
             del schema["default"]  # gpt-oss's template fails on it
-        for name in schema.get("properties") or ():
-            self.words.update(re.findall(r"\w+", name))
         return schema
 
     def _union(self, options: list[Schema]) -> Schema:
@@ -140,7 +171,7 @@ def _implied_type(schema: Schema) -> str | list[str] | None:
 
 
 def _as_schema(schema: Any) -> Schema:
-    return {} if isinstance(schema, bool) else schema
+    return schema if isinstance(schema, dict) else {}
 
 
 def _listed(kinds: Any) -> list[str]:

@@ -7,7 +7,7 @@ import pytest
 from gemma4_yoco.server import body, conversation, protocol
 from gemma4_yoco.server.schema import MAX_SCHEMA_BYTES
 from tests.gemma4_yoco.server.scripted import Scripted
-from tests.gemma4_yoco.text.families import GEMMA, GPT_OSS, QWEN
+from tests.gemma4_yoco.text.families import GEMMA, GPT_OSS, QWEN, published
 from tests.gemma4_yoco.text.test_templates import doubling
 
 CHAT = "/v1/chat/completions"
@@ -255,6 +255,28 @@ def test_a_schema_without_end_gets_an_answer_or_a_refusal_quickly(serve, monkeyp
             began = time.process_time()
             reply = server.fetch(CHAT, {"messages": [USER], "max_tokens": 20} | fields)
             assert reply.status in (200, 400) and time.process_time() - began < 10, fields
+
+
+def test_the_limits_on_a_schemas_work_hold_for_all_of_a_requests_tools(
+    serve, shared_data, monkeypatch
+):
+    def copies(parameters):
+        functions = (
+            {"name": f"f{n}", "parameters": parameters | {"title": f"{n}"}} for n in range(128)
+        )
+        return {"messages": [USER], "tools": [{"function": each} for each in functions]}
+
+    either = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(9)]
+    monkeypatch.setattr(Scripted, "max_model_len", 2**17)
+    monkeypatch.setattr("gemma4_yoco.server.grammar.MAX_COMPILE_SECONDS", 0.5)
+    server = serve(published(shared_data, "gptoss"))
+    for fields, cause in [
+        (copies(doubling(100)), "context length"),
+        (copies({"properties": {"a": {"allOf": either}}}), "seconds to compile"),
+    ]:
+        began = time.process_time()
+        error = refusal(server, CHAT, fields | {"tool_choice": "required"})
+        assert cause in error["message"] and time.process_time() - began < 8
 
 
 def test_a_reference_is_never_fetched(server, tmp_path):

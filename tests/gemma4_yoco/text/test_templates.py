@@ -134,20 +134,21 @@ class Stop(BaseModel):
 
 
 class Address(BaseModel):
-    street: str
+    street: str = Field(description="Without its number")
     storey: int | None = None
 
 
 @pytest.mark.parametrize(
     ("annotation", "words"),
     [
-        (Address | None, "street storey"),
+        (Address | None, "street storey Without"),
         (list[Address], "street storey"),
         (dict[str, Address], "street storey"),
         (tuple[Address, int], "street storey"),
         (Letter | Box, "airmail stamps freight kilograms"),
         (Stop, "harbour latitude onward"),
         (Literal["swift", "slowly"] | None, "swift slowly"),
+        (Literal[250, 750], "250 750"),
     ],
 )
 def test_every_field_of_a_pydantic_tool_reaches_the_model(render, annotation, words):
@@ -156,6 +157,14 @@ def test_every_field_of_a_pydantic_tool_reaches_the_model(render, annotation, wo
 
     text = render([USER], tools=tools(Order.model_json_schema()))
     assert [word for word in ["What to send", *words.split()] if word not in text] == []
+
+
+def test_a_lost_name_is_missed_though_the_templates_own_text_has_it(render):
+    chat = {"properties": dict.fromkeys(("user", "system"), {"type": "string"})}  # noqa: RUF024
+    mapped = {"properties": {"a": {"type": "object", "additionalProperties": chat}}}
+    assert render([USER], tools=tools(mapped)).count("user") > render(
+        [USER], tools=tools({})
+    ).count("user")
 
 
 def doubling(levels):
