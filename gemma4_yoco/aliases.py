@@ -161,13 +161,42 @@ def _verified_tokens(value: Any, given: Settings) -> Reading:
     return Reading({"num_draft_tokens": count - 1})
 
 
+def _lora_modules(value: Any) -> Any:
+    """A mapping as it is, or from entries: name=path, or vLLM's JSON with a name and a path."""
+    if not isinstance(value, str | list | tuple):
+        return value
+    modules: Settings = {}
+    for entry in [value] if isinstance(value, str) else value:
+        if isinstance(entry, str) and not entry.lstrip().startswith("{"):
+            name, _, path = entry.partition("=")
+        else:
+            fields = _object(entry)
+            name, path = fields.get("name", ""), fields.get("path", "")
+        if not (name and path and isinstance(name, str)):
+            raise Refusal("give each adapter as name=path")
+        if name in modules:
+            raise Refusal(f"{name} is there twice")
+        modules[name] = path
+    return modules
+
+
+def _lora_request(value: Any, _: Settings) -> Reading:
+    """vLLM's LoRARequest, or one for each prompt. Its name must be in `lora_modules`."""
+
+    def name(request: Any) -> Any:
+        return getattr(request, "lora_name", request)
+
+    return Reading(
+        {"lora": [*map(name, value)] if isinstance(value, list | tuple) else name(value)}
+    )
+
+
 def _table(rows: dict[str, Rule]) -> Table:
     """A row's key holds all its names."""
     return {name: rule for names, rule in rows.items() for name in names.split()}
 
 
 _TEXT_ONLY = "the engine is text-only, and refuses images, audio and video"
-_NO_ADAPTERS = "merge the adapter into the weights with PEFT's merge_and_unload()"
 
 ENGINE = _table(
     {
@@ -194,7 +223,12 @@ ENGINE = _table(
         "speculative_draft_model_path": means("draft"),
         "speculative_num_steps": means("num_draft_tokens", _count),
         "speculative_num_draft_tokens": Rule(_verified_tokens),
+        "lora_modules lora_paths": means("lora_modules", _lora_modules),
         # Taken, with a note.
+        "enable_lora": unneeded("`lora_modules` is enough", switch=True),
+        "max_loras max_cpu_loras max_loras_per_batch max_lora_rank": unneeded(
+            "every adapter in `lora_modules` stays on the device, at its own rank"
+        ),
         "tool_call_parser reasoning_parser": unneeded("the model's notation is recognised"),
         "enable_auto_tool_choice": unneeded("tool_choice may always be auto", switch=True),
         "chat_template_content_format": unneeded("each template gets the form that it reads"),
@@ -246,8 +280,6 @@ ENGINE = _table(
         "seed random_seed": refused("give a seed with each request", 0),
         "cpu_offload_gb": refused("use `quantization` or `tensor_parallel` to make room", 0),
         "enable_hierarchical_cache": refused("use `host_cache_bytes`", False, switch=True),
-        "enable_lora": refused(_NO_ADAPTERS, False, switch=True),
-        "lora_modules lora_paths": refused(_NO_ADAPTERS),
     }
 )
 
@@ -271,7 +303,7 @@ SAMPLING = _table(
 GENERATE = _table(
     {
         "use_tqdm": unneeded("LLM's `progress` shows progress"),
-        "lora_request": refused(_NO_ADAPTERS),
+        "lora_request": Rule(_lora_request),
         "priority": refused("prompts start in the order in which they are given"),
         "tokenization_kwargs": refused("tokenise the prompts yourself, and give their ids", {}),
         "mm_processor_kwargs": ENGINE["mm_processor_kwargs"],

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from gemma4_yoco import aliases
-from gemma4_yoco.checkpoint.fingerprint import fingerprint_of_arrays
+from gemma4_yoco.checkpoint.fingerprint import digest, fingerprint_of_arrays
 from gemma4_yoco.checkpoint.loader import checkpoint_of, model_of
 from gemma4_yoco.engine import kv_transfer, memory, sequence
 from gemma4_yoco.engine.config import EngineArgs, EngineConfig, resolve
@@ -37,6 +37,7 @@ from gemma4_yoco.text import Message
 type OnePrompt = str | Sequence[int] | Int[np.ndarray, " n"] | Mapping[str, Any] | Prompt
 type Prompts = OnePrompt | Iterable[OnePrompt]
 type Params = SamplingParams | Sequence[SamplingParams] | None
+type Loras = str | Sequence[str | None] | None  # a name in `lora_modules`, or one for each prompt
 
 
 class LLM:
@@ -72,6 +73,7 @@ class LLM:
         chat_template: str | None = None,
         default_chat_template_kwargs: Mapping[str, Any] | None = None,
         override_generation_config: Mapping[str, Any] | None = None,
+        lora_modules: Mapping[str, str | os.PathLike[str]] | None = None,
     ) -> None:
         settings = {
             name: value for name, value in locals().items() if name not in ("self", "model")
@@ -109,13 +111,18 @@ class LLM:
 
     @aliases.also_takes(aliases.GENERATE)
     def generate(
-        self, prompts: Prompts, sampling_params: Params = None, *, on_text: OnText | None = None
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        on_text: OnText | None = None,
+        lora: Loras = None,
     ) -> list[Completion]:
         """A completion for each prompt, in order. `on_text(index, delta)` gets text as it comes.
 
         A completion ends at `max_tokens` or `max_model_len`, whichever comes first.
         """
-        checked = self.inputs.prompts(prompts, room=1)
+        checked = self.inputs.prompts(prompts, room=1, lora=lora)
         if on_text is not None and not callable(on_text):
             raise SettingError("on_text must be a function of a prompt's index and a delta")
         params = self.inputs.params(sampling_params, len(checked), streamed=on_text is not None)
@@ -128,6 +135,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         on_text: OnText | None = None,
+        lora: Loras = None,
         **template_variables: Any,
     ) -> list[Completion]:
         """The answer to one conversation, or to each of a list of them."""
@@ -136,34 +144,46 @@ class LLM:
         )
         conversations: Any = messages if several else [messages]
         prompts = [self.inputs.chat(each, **template_variables) for each in conversations]
-        return self.generate(prompts, sampling_params, on_text=on_text)
+        return self.generate(prompts, sampling_params, on_text=on_text, lora=lora)
 
-    def score(self, prompts: Prompts, start: int | Sequence[int] = 1) -> list[list[float]]:
+    def score(
+        self, prompts: Prompts, start: int | Sequence[int] = 1, *, lora: Loras = None
+    ) -> list[list[float]]:
         """For each prompt, `log p(token[i] | tokens[:i])` for every `i` from its `start` on."""
-        checked = self.inputs.prompts(prompts)
+        checked = self.inputs.prompts(prompts, lora=lora)
         task = ScoreTask([prompt.token_ids for prompt in checked])
-        contexts = [Prompt(prompt.token_ids[:-1], prompt.cache_salt) for prompt in checked]
+        contexts = [replace(prompt, token_ids=prompt.token_ids[:-1]) for prompt in checked]
         firsts = [first - 1 for first in _starts(start, checked, least=1)]
         return [rows.tolist() for rows in self._rows(contexts, firsts, task, ())]
 
     def next_logprobs(
-        self, prompts: Prompts, candidates: Sequence[int] | None = None, last: int = 1
+        self,
+        prompts: Prompts,
+        candidates: Sequence[int] | None = None,
+        last: int = 1,
+        *,
+        lora: Loras = None,
     ) -> list[Float[np.ndarray, "rows candidates"]]:
         """For each prompt, the log-probabilities of what follows each of its `last` tokens.
 
         They are of the `candidates` (token ids), or of the whole vocabulary.
         """
-        checked, vocab = self.inputs.prompts(prompts), self.inputs.vocab_size
+        checked, vocab = self.inputs.prompts(prompts, lora=lora), self.inputs.vocab_size
         columns = None if candidates is None else token_ids(candidates, vocab, "candidates")
         firsts = [max(len(prompt) - integer("last", last), 0) for prompt in checked]
         width = vocab if columns is None else len(columns)
         return self._rows(checked, firsts, PredictTask(len(checked), columns), (width,))
 
     def hidden_states(
-        self, prompts: Prompts, layers: Sequence[int], start: int | Sequence[int] = 0
+        self,
+        prompts: Prompts,
+        layers: Sequence[int],
+        start: int | Sequence[int] = 0,
+        *,
+        lora: Loras = None,
     ) -> list[Float[np.ndarray, "layers tokens hidden"]]:
         """For each prompt, these layers' outputs for its tokens from `start` on."""
-        checked, config = self.inputs.prompts(prompts), self.model.config
+        checked, config = self.inputs.prompts(prompts, lora=lora), self.model.config
         count, starts = len(config.layers), _starts(start, checked, least=0)
         each: Any = layers if np.iterable(layers) else [layers]
         wanted = [integer("a layer", layer, -count) for layer in each]
@@ -187,7 +207,9 @@ class LLM:
             self.engine.runner.update_weights(self.model)
             self.engine.scheduler.reset()
 
-    def save_prefix(self, prompt: OnePrompt, path: str | os.PathLike[str]) -> int:
+    def save_prefix(
+        self, prompt: OnePrompt, path: str | os.PathLike[str], *, lora: str | None = None
+    ) -> int:
         """Writes a prompt's pages to a file. Returns how many tokens they hold."""
         checked, size = self.inputs.prompt(prompt), self.config.geometry.page_size
         if checked.cache_salt is not None:
@@ -195,17 +217,17 @@ class LLM:
         # A prompt's last token is always computed, for its logits.
         if not (count := (len(checked) - 1) // size * size):
             raise PromptError(f"a prefix to save needs more than a page's {size} tokens")
-        file, identity = _path(path), self._identity()
-        prefix = kv_transfer.export_prefix(self.engine, checked.token_ids[:count])
+        file, identity = _path(path), self._identity(lora)
+        prefix = kv_transfer.export_prefix(self.engine, checked.token_ids[:count], lora)
         write_prefix(file, prefix, identity)
         return count
 
-    def load_prefix(self, path: str | os.PathLike[str]) -> int:
+    def load_prefix(self, path: str | os.PathLike[str], *, lora: str | None = None) -> int:
         """Puts a saved prefix in the prefix cache. Returns how many tokens it holds."""
         if not self.config.limits.prefix_cache:
             raise SettingError("load_prefix needs the prefix cache")
-        prefix = read_prefix(_path(path), self._identity())
-        kv_transfer.import_prefix(self.engine, prefix)
+        prefix = read_prefix(_path(path), self._identity(lora))
+        kv_transfer.import_prefix(self.engine, prefix, lora)
         return len(prefix.tokens)
 
     def _load(self, config: EngineConfig, inputs: InputProcessor) -> None:
@@ -225,19 +247,21 @@ class LLM:
     ) -> None:
         config.check()
         use_persistent_cache()
-        drafting, limits = config.drafting, config.limits
+        drafting, limits, adapters = config.drafting, config.limits, config.adapters
         with jax.set_mesh(None):
             parts = model, drafting.load(model), config.geometry, limits, config.backend
-            runner = ModelRunner(*parts, config.args.fast_prefill)
+            runner = ModelRunner(*parts, config.args.fast_prefill, adapters.read(config.dtype))
         self.model, self._fingerprint = model, fingerprint
-        self.config, self.inputs = config, inputs.up_to(limits.max_model_len)
+        self._lora_fingerprints = {n: own.fingerprinter() for n, own in adapters.by_name.items()}
+        self.config = config
+        self.inputs = replace(inputs.up_to(limits.max_model_len), loras=limits.loras)
         self.engine = Engine(runner, drafting.kept(config.geometry), limits, config.args.progress)
         self._task = GenerateTask(runner)
 
-    def _identity(self) -> Identity:
-        geometry = self.config.geometry
+    def _identity(self, lora: str | None) -> Identity:
+        geometry, name, model = self.config.geometry, self.inputs.lora(lora), self._fingerprint()
         return {
-            "model": self._fingerprint(),
+            "model": model if name is None else digest([model, self._lora_fingerprints[name]()]),
             "dtype": geometry.dtype.name,
             "quantization": self.model.config.quantization,
             "kv_dtype": geometry.kv_dtype,
@@ -252,7 +276,7 @@ class LLM:
         for index, (prompt, first) in enumerate(zip(prompts, firsts, strict=True)):
             if first < len(prompt):
                 sequences.append(sequence.Sequence(prompt.token_ids, first, len(prompt), index))
-                sequences[-1].cache_salt = prompt.cache_salt
+                sequences[-1].cache_salt, sequences[-1].lora = prompt.cache_salt, prompt.lora
         none = np.zeros((0, *row_shape), np.float32)
         max_rows = max(memory.STEP_OUTPUT_BYTES // (4 * int(np.prod(row_shape))), 1)
         self.engine.run(sequences, task, max_rows=max_rows)

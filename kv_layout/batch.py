@@ -49,6 +49,8 @@ class Batch:
     `max_query_len` is a promise that no sequence owns more tokens. It selects the kernel.
     `decoding` is a promise that the first `decoding` sequences own one token at most. They go
     to the decode kernels, while the prompts beside them go to the prefill kernels.
+
+    `lora_ids` holds each sequence's adapter, or -1, if the model has any. Kernels don't read it.
     """
 
     tokens: Int[Array, " tokens"]
@@ -57,6 +59,7 @@ class Batch:
     page_tables: dict[str, Int[Array, "seqs _width"]]
     max_query_len: int = field(metadata={"static": True})
     decoding: int = field(default=0, metadata={"static": True})
+    lora_ids: Int[Array, " seqs"] | None = None
 
     @property
     def num_tokens(self) -> int:
@@ -101,7 +104,8 @@ class Batch:
     def _part(self, tokens: Array, first: int, stop: int, max_query_len: int) -> "Batch":
         tables = {name: table[first:stop] for name, table in self.page_tables.items()}
         starts, lens = self.query_starts[first : stop + 1], self.context_lens[first:stop]
-        return Batch(tokens, starts, lens, tables, max_query_len)
+        lora_ids = None if self.lora_ids is None else self.lora_ids[first:stop]
+        return Batch(tokens, starts, lens, tables, max_query_len, lora_ids=lora_ids)
 
     def overlay(self, ours: Array, others: Array) -> Array:
         """Undoes `split`: puts this first batch's results over the second one's."""
@@ -121,4 +125,5 @@ class Batch:
             context_lens=self.context_lens[rows.sequences],
             page_tables={name: table[rows.sequences] for name, table in self.page_tables.items()},
             max_query_len=rows.max_count,
+            lora_ids=None if self.lora_ids is None else self.lora_ids[rows.sequences],
         )

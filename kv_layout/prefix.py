@@ -1,8 +1,8 @@
 """The prefix cache: an allocator whose pages outlive their sequences.
 
 A page's key is the SHA-256 of its tokens and of the key before it, so it names a whole prefix. A
-salt goes before the first. A sequence can resume after page `n` if each group has what the next
-token needs:
+salt and an adapter go before the first. A sequence can resume after page `n` if each group has what
+the next token needs:
 
     global      pages 0 to n
     sliding     the pages of the window that ends there
@@ -32,7 +32,7 @@ _TAIL = 8
 class _Trail:
     """A sequence's prefixes, counted in pages."""
 
-    root: Key = bytes(32)  # stands before the first page's key
+    root: Key  # stands before the first page's key
     keys: list[Key] = field(default_factory=list)
     hit: int = 0
     published: int = 0
@@ -40,6 +40,10 @@ class _Trail:
     # the end of its own, with and without its tail. State is snapshotted there, and those windows
     # are evicted last.
     marks: tuple[int, ...] = ()
+
+
+def _root(salt: str | None, lora: str | None) -> Key:
+    return hashlib.sha256(ascii((salt, lora)).encode()).digest()
 
 
 class PrefixAllocator(Allocator):
@@ -62,14 +66,14 @@ class PrefixAllocator(Allocator):
         self._globals = [name for name in pages if name not in (*self._windows, *self._states)]
         self._trails: dict[Hashable, _Trail] = {}
 
-    def match(self, sequence: Hashable, tokens: Tokens, salt: str | None = None) -> int:
+    def match(
+        self, sequence: Hashable, tokens: Tokens, salt: str | None = None, lora: str | None = None
+    ) -> int:
         """How many of these tokens need not be computed. It takes no page.
 
-        Only sequences with the same `salt` share pages.
+        Only sequences with the same `salt` and the same adapter, `lora`, share pages.
         """
-        trail = self._trails.setdefault(sequence, _Trail())
-        if salt is not None:
-            trail.root = hashlib.sha256(f"salt {salt!a}".encode()).digest()
+        trail = self._trails.setdefault(sequence, _Trail(_root(salt, lora)))
         keys = self._keys(trail, tokens)
         whole = len(tokens) // self.geometry.page_size
         unknown = (n for n in range(whole) if not all(self._has(g, keys[n]) for g in self._globals))
@@ -148,9 +152,9 @@ class PrefixAllocator(Allocator):
                 self._snapshot(name, int(holding.row[0]), keys[whole - 1], whole in trail.marks)
         trail.published = whole
 
-    def adopt(self, sequence: Hashable, tokens: Tokens) -> None:
+    def adopt(self, sequence: Hashable, tokens: Tokens, lora: str | None = None) -> None:
         """Gives a sequence fresh pages in place of those it would match. Fill them at once."""
-        trail = self._trails[sequence] = _Trail()
+        trail = self._trails[sequence] = _Trail(_root(None, lora))
         trail.published = trail.hit = len(self._keys(trail, tokens))
         held = self._held[sequence] = self._nothing()
         for name, holding in held.items():

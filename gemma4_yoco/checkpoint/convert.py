@@ -73,12 +73,13 @@ def convert(checkpoint: Checkpoint, target: Path, *, overwrite: bool = False) ->
     except (OSError, RuntimeError, UnicodeError) as error:  # also an unknown user, a loop of links
         raise SettingError(f"cannot write {target}: {error}") from error
     try:
-        _check_target(target, checkpoint.folder, overwrite)
+        source = (checkpoint.merges[0] if checkpoint.merges else checkpoint).folder
+        _check_target(target, source, overwrite)
         weights = checkpoint.weights()
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", f".{target.name}.", target.parent) as scratch:
             _write(checkpoint, weights, Path(scratch, "new"))
-            _check_target(target, checkpoint.folder, overwrite)  # again: writing takes minutes
+            _check_target(target, source, overwrite)  # again: writing takes minutes
             _replace(target, Path(scratch, "new"), Path(scratch, "old"))
     except OSError as error:
         raise SettingError(f"cannot write {target}: {error.strerror or error}") from error

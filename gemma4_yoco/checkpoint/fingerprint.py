@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array
 
-from gemma4_yoco.checkpoint.safetensors_files import weight_files
 from gemma4_yoco.errors import CheckpointError
 
 
@@ -22,9 +21,8 @@ def digest_of_files(files: Iterable[Path]) -> str:
     return digest({file.name: _file_digest(file) for file in files})
 
 
-def fingerprinter(folder: Path, config: Mapping[str, Any]) -> Callable[[], str]:
+def fingerprinter(files: list[Path], config: Mapping[str, Any]) -> Callable[[], str]:
     """A function that hashes the checkpoint on its first call, since that takes seconds."""
-    files = [folder / name for name in weight_files(folder)]
     loaded = list(map(_version, files))
 
     @cache

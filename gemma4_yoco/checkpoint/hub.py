@@ -52,8 +52,8 @@ class Snapshot:
     def commit(self) -> str:
         return self.folder.name
 
-    def fetch_weights(self, *, progress: bool) -> None:
-        for file in weight_files(self.folder):
+    def fetch_weights(self, *, progress: bool, files: list[str] | None = None) -> None:
+        for file in files or weight_files(self.folder):
             if not (self.folder / file).exists():
                 with _hub_call(f"{self.repo}/{file}", progress=progress):
                     huggingface_hub.hf_hub_download(self.repo, file, revision=self.commit)

@@ -16,7 +16,7 @@ from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.models.weight_spec import Part, WeightSpec
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
-_FLOATS = ("BF16", "F16", "F32")
+FLOATS = ("BF16", "F16", "F32")
 _OTHERS: dict[str | None, tuple[str, ...]] = {
     "uint8": ("U8",),
     "float8_e4m3fn": ("F8_E4M3",),
@@ -35,17 +35,17 @@ def match_tensors(
     A tied head may be saved under either of its names. Where it is under both, both are returned.
     """
     wanted = {
-        part.name: (part.tensor_shape, _OTHERS.get(leaf.dtype, _FLOATS))
+        part.name: (part.tensor_shape, _OTHERS.get(leaf.dtype, FLOATS))
         for leaf in leaves
         for part in leaf.parts
     }
     known = wanted | ({HEAD: wanted[EMBEDDING]} if config.tied_head else {})
     found: dict[str, Tensor] = {}
     for tensor in tensors:
-        name = _TEXT_PREFIX.sub("", tensor.name)
-        if name not in known and _is_unused(name, config):
+        name = text_name(tensor.name)
+        if name not in known and is_unused(name, config):
             continue
-        shape, dtypes = known.get(name, (None, _FLOATS))
+        shape, dtypes = known.get(name, (None, FLOATS))
         if fault := _fault(tensor, shape, dtypes, found.get(name)):
             raise CheckpointError(f"{tensor.file}: tensor {tensor.name!r} {fault}")
         found[name] = tensor
@@ -69,12 +69,21 @@ def check_tied(head: Tensor, read_part: Callable[[Part], np.ndarray]) -> None:
             )
 
 
-def _is_unused(name: str, config: ModelConfig) -> bool:
-    if kv_weight := _KV_WEIGHT.fullmatch(name):
-        # Published files carry these on shared layers, which read their donor's keys and values.
-        return config.kv_layers <= int(kv_weight[1]) < len(config.layers)
+def text_name(name: str) -> str:
+    """A tensor's or module's name within the text model."""
+    return _TEXT_PREFIX.sub("", name)
+
+
+def is_shared_kv(name: str, config: ModelConfig) -> bool:
+    """Published files carry these on shared layers, which read their donor's keys and values."""
+    kv_weight = _KV_WEIGHT.fullmatch(name)
+    return kv_weight is not None and config.kv_layers <= int(kv_weight[1]) < len(config.layers)
+
+
+def is_unused(name: str, config: ModelConfig) -> bool:
     return (
-        _TOWER.match(name) is not None  # only the text model runs
+        is_shared_kv(name, config)
+        or _TOWER.match(name) is not None  # only the text model runs
         or name.startswith("mtp.")  # Qwen's draft head, which the model's own logits don't use
         or name.endswith("rotary_emb.inv_freq")  # follows from the config
     )

@@ -78,6 +78,11 @@ def read_part(tensors: Mapping[str, Tensor], part: Part) -> np.ndarray:
         return opened.get_slice(tensor.name)[part.index]
 
 
+def read_tensors(file: Path, names: list[str]) -> dict[str, np.ndarray]:
+    with _open(file) as opened:
+        return {name: opened.get_tensor(name) for name in names}
+
+
 @contextmanager
 def _open(file: Path) -> Iterator[Any]:
     """Map a file. The library checks that its tensors fill it exactly, without reading them."""

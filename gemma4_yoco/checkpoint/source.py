@@ -17,8 +17,9 @@ from rich.console import Console
 from rich.progress import track
 
 from gemma4_yoco.checkpoint import converted, safetensors_files
+from gemma4_yoco.checkpoint.adapter import Adapter, merged
 from gemma4_yoco.checkpoint.fields import Fields
-from gemma4_yoco.checkpoint.fingerprint import fingerprinter
+from gemma4_yoco.checkpoint.fingerprint import digest, fingerprinter
 from gemma4_yoco.checkpoint.generation import parse_generation, warn_of_unapplied
 from gemma4_yoco.checkpoint.hf_config import parse_config, text_fields
 from gemma4_yoco.checkpoint.hf_config.assistant import parse as parse_assistant
@@ -26,6 +27,7 @@ from gemma4_yoco.checkpoint.hub import Snapshot
 from gemma4_yoco.checkpoint.inventory import HEAD, check_tied, match_tensors
 from gemma4_yoco.checkpoint.presets import ASSISTANTS, GENERATION, PRESETS
 from gemma4_yoco.checkpoint.random_weights import random_array
+from gemma4_yoco.checkpoint.safetensors_files import ADAPTER_CONFIG
 from gemma4_yoco.checkpoint.stream import read_array
 from gemma4_yoco.checkpoint.weights import Weights
 from gemma4_yoco.errors import CheckpointError, SettingError
@@ -54,6 +56,8 @@ class Checkpoint:
     config_json: Mapping[str, Any] = field(compare=False, repr=False)
     generation_json: Mapping[str, Any] = field(compare=False, repr=False)
     manifest: Fields | None = field(compare=False, repr=False)  # if `convert` wrote the folder
+    # Of an adapter: its factors are added to the base's weights as those are read.
+    merges: "tuple[Checkpoint, Adapter] | None" = None
 
     @property
     def on_hub(self) -> bool:
@@ -83,6 +87,11 @@ class Checkpoint:
 
     def weights(self) -> Weights:
         """Downloads the weights if need be, and checks every tensor's name, shape and dtype."""
+        if self.merges:
+            base, adapter = self.merges
+            factors, weights = adapter.read(self.config), base.weights()
+            return replace(weights, read=merged(weights.read, factors))
+
         as_stored = replace(self.config, quantization=_stored_quantization(self.manifest))
         quantizes, leaves = as_stored != self.config, jax.tree.leaves(abstract_model(as_stored))
         if self.folder is None:
@@ -111,10 +120,14 @@ class Checkpoint:
 
     def fingerprinter(self) -> Callable[[], str]:
         """A function that gives these weights' fingerprint. A conversion has its source's."""
+        if self.merges:
+            each = [source.fingerprinter() for source in self.merges]
+            return lambda: digest([fingerprint() for fingerprint in each])
         if self.manifest is not None:
             return partial(converted.fingerprint, self.manifest, self.config_json)
         if self.folder is not None:
-            return fingerprinter(self.folder, self.config_json)
+            files = [self.folder / name for name in safetensors_files.weight_files(self.folder)]
+            return fingerprinter(files, self.config_json)
         name = self.name
         return lambda: name
 
@@ -145,19 +158,45 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Open a hub id, a folder, a config.json or "random:<preset>", reading small files only.
 
-    `revision` is a branch, tag or commit of a hub id. With `progress`, `load` shows the download
-    and the reading of weights on standard error.
+    An adapter opens as its base, with the adapter merged in. `revision` is a branch, tag or commit
+    of a hub id. With `progress`, `load` shows the download and the reading of weights on standard
+    error.
     """
     if quantization not in (None, "fp8"):
         raise SettingError(f"quantization must be fp8 or unset, not {quantization!r}")
-    name = os.fspath(model)
-    folder, snapshot, manifest, tokenizer = None, None, None, Fields({}, name)
-    if name.startswith("random:"):
-        _refuse_revision(revision, f"{name} is a preset")
+    open_model = partial(_open, quantization=quantization, progress=progress, assistant=assistant)
+    name, (file, snapshot) = os.fspath(model), _find_config(model, revision)
+    if file is None or (adapter := _adapter_in(name, file.parent, snapshot)) is None:
+        return open_model(name, file, snapshot)
+
+    # A folder may hold a whole model beside its adapter. transformers then takes that as the base.
+    whole = snapshot is None and any(file.parent.glob("model*.safetensors"))
+    if whole:
+        return _with_adapter(open_model(name, file.parent / "config.json", None), adapter)
+    return _with_adapter(_open_base(adapter, open_model), adapter)
+
+
+def open_adapter(model: str | os.PathLike[str]) -> Adapter:
+    """Open an adapter's folder or hub id, reading small files only."""
+    name, (file, snapshot) = os.fspath(model), _find_config(model, None)
+    if file is None or (adapter := _adapter_in(name, file.parent, snapshot)) is None:
+        raise CheckpointError(f"{name} is not an adapter: it has no {ADAPTER_CONFIG}")
+    return adapter
+
+
+def _open(
+    name: str,
+    file: Path | None,
+    snapshot: Snapshot | None,
+    *,
+    quantization: str | None,
+    progress: bool,
+    assistant: bool,
+) -> Checkpoint:
+    folder, manifest, tokenizer = None, None, Fields({}, name)
+    if file is None:
         config, generation = _preset(name.removeprefix("random:"))
     else:
-        file, snapshot = _find_config(model, revision)
-        _refuse_adapter(name, file.parent)
         folder, config = file.parent, Fields.read(file)
         generation = _optional(folder / "generation_config.json")
         tokenizer = _optional(folder / "tokenizer_config.json")
@@ -182,6 +221,53 @@ def open_checkpoint(
     )
 
 
+def _adapter_in(name: str, folder: Path, snapshot: Snapshot | None) -> Adapter | None:
+    file = folder / ADAPTER_CONFIG
+    return Adapter(name, folder, snapshot, Fields.read(file)) if os.path.lexists(file) else None
+
+
+def _open_base(adapter: Adapter, open_model: Callable[..., Checkpoint]) -> Checkpoint:
+    fields, key = adapter.fields, "base_model_name_or_path"
+    if (name := adapter.base) is None:
+        fields.refuse(key, "must name the model that the adapter was trained on")
+    try:
+        file, snapshot = _find_config(name, fields.text("revision"))
+        if file is not None and os.path.lexists(file.parent / ADAPTER_CONFIG):
+            raise CheckpointError(f"{name} is an adapter itself")
+        return open_model(name, file, snapshot)
+    except (CheckpointError, SettingError) as error:
+        raise CheckpointError(
+            f"{fields.file}: its base cannot be opened: {error}. Set {key} to an unquantised copy "
+            "of it, or give that as the model and the adapter in lora_modules"
+        ) from error
+
+
+def _with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
+    """An adapter may bring its own tokenizer, chat template and generation settings."""
+    if _stored_quantization(base.manifest):
+        raise CheckpointError(
+            f"{adapter.name} cannot be merged into {base.name}, which is stored in FP8; "
+            "serve it with lora_modules"
+        )
+    folder = adapter.folder if (adapter.folder / "tokenizer.json").exists() else base.folder
+    for name in ("chat_template.jinja", "tokenizer_config.json"):
+        if folder != adapter.folder and (adapter.folder / name).exists():
+            raise CheckpointError(f"{adapter.name} has {name}, but no tokenizer.json to go with it")
+    own, config = _optional(adapter.folder / "generation_config.json"), Fields(base.config_json, "")
+    warn_of_unapplied(own)
+    generation = own if own.values else Fields(base.generation_json, base.name)
+    tokenizer = _optional((folder or adapter.folder) / "tokenizer_config.json")
+    return replace(
+        base,
+        name=adapter.name,
+        generation=parse_generation(generation, tokenizer, config, text_fields(config)),
+        generation_json=generation.values,
+        folder=folder,
+        snapshot=adapter.snapshot,
+        merges=(base, adapter),
+    )
+
+
 def _optional(file: Path) -> Fields:
     return Fields.read(file) if file.exists() else Fields({}, str(file))
 
@@ -198,9 +284,11 @@ def _preset(name: str) -> tuple[Fields, Fields]:
 
 def _find_config(
     model: str | os.PathLike[str], revision: str | None
-) -> tuple[Path, Snapshot | None]:
-    """The path of the model's config, and its snapshot if it came from the hub."""
-    name = os.fspath(model)
+) -> tuple[Path | None, Snapshot | None]:
+    """The path of the model's config, unless it is a preset, and its snapshot from the hub."""
+    if (name := os.fspath(model)).startswith("random:"):
+        _refuse_revision(revision, f"{name} is a preset")
+        return None, None
     # Unlike Path's methods, these never raise, and don't take "" for the current folder.
     path = os.path.expanduser(name)  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112
@@ -224,15 +312,6 @@ def _find_config(
 def _refuse_revision(revision: str | None, reason: str) -> None:
     if revision is not None:
         raise SettingError(f"revision {revision!r} needs a hub id, but {reason}")
-
-
-def _refuse_adapter(name: str, folder: Path) -> None:
-    """transformers would apply the adapter, so the base weights alone would be another model."""
-    if os.path.lexists(folder / safetensors_files.ADAPTER_CONFIG):
-        raise CheckpointError(
-            f"{name} has {safetensors_files.ADAPTER_CONFIG}, and adapters are not supported; merge "
-            "it into its base model with PEFT's merge_and_unload(), and save that to a new folder"
-        )
 
 
 def _stored_dtype(*configs: Fields) -> str | None:

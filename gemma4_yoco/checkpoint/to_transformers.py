@@ -30,7 +30,8 @@ def transformers_model(checkpoint: Checkpoint, dtype: str, device: str) -> Any:
     torch, transformers = import_peer()
     factory = transformers.AutoModelForCausalLM
     packed = checkpoint.config.quantization or checkpoint.config_json.get("quantization_config")
-    if checkpoint.folder is not None and checkpoint.manifest is None and not packed:
+    as_published = not (checkpoint.manifest or checkpoint.merges or packed)
+    if checkpoint.folder is not None and as_published:
         if checkpoint.snapshot is not None:  # its folder pins the commit
             checkpoint.snapshot.fetch_weights(progress=checkpoint.progress)
         model = factory.from_pretrained(checkpoint.folder, dtype=getattr(torch, dtype))

@@ -31,6 +31,7 @@ class AsyncEngine:
     def __init__(self, engine: Engine, inputs: InputProcessor, name: str = "") -> None:
         self.name, self.tokenizer, self.defaults = name, inputs.tokenizer, inputs.defaults
         self.vocab_size, self.max_model_len = inputs.vocab_size, inputs.max_model_len
+        self.loras = inputs.loras
         self.failure: BaseException | None = None  # what stopped the engine
         self._engine, self._inputs = engine, inputs
         self._task = GenerateTask(engine.runner, prompt_logprobs=True)

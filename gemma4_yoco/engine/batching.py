@@ -10,6 +10,7 @@ from jaxtyping import Int
 
 from gemma4_yoco.engine.memory import Limits
 from gemma4_yoco.engine.sequence import Sequence
+from gemma4_yoco.models.layers.lora import NO_LORA
 from gemma4_yoco.runtime.buckets import MIN_TOKENS, bucket
 from kv_layout import Allocator, Batch, Rows
 from kv_layout.offload import Transfer
@@ -72,6 +73,7 @@ class Step:
 class Packer:
     def __init__(self, limits: Limits, allocator: Allocator) -> None:
         self._limits, self._allocator = limits, allocator
+        self._lora_ids = {None: NO_LORA} | {name: i for i, name in enumerate(limits.loras)}
 
     def padded_size(self, tokens: int) -> int:
         return min(bucket(tokens, MIN_TOKENS), self._limits.max_batch_tokens)
@@ -135,7 +137,12 @@ class Packer:
             self._allocator.tables(members, seqs),
         )
         promises: Any = (size, decoding) if prefilling else (1, 0)
-        batch = Batch(*arrays, *promises)
+        lora_ids = None
+        if self._limits.loras:
+            lora_ids = padded(
+                [self._lora_ids[s.lora if s else None] for s in members], seqs, NO_LORA
+            )
+        batch = Batch(*arrays, *promises, lora_ids)
 
         rows = None
         if shape.rows:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from gemma4_yoco.checkpoint import Checkpoint, open_checkpoint
 from gemma4_yoco.checkpoint.loader import checkpoint_of, resolve_dtype
 from gemma4_yoco.engine import memory
+from gemma4_yoco.engine.adapters import Adapters, plan_adapters
 from gemma4_yoco.errors import SettingError
 from gemma4_yoco.models import partition
 from gemma4_yoco.models.kv_cache import backend_for, geometry_for
@@ -55,6 +56,7 @@ class EngineArgs:
     chat_template: str | None = None
     default_chat_template_kwargs: Mapping[str, Any] | None = None
     override_generation_config: Mapping[str, Any] | None = None
+    lora_modules: Mapping[str, str | os.PathLike[str]] | None = None
 
     def __post_init__(self) -> None:
         for name in ("fast_prefill", "prefix_cache"):
@@ -85,6 +87,7 @@ class EngineConfig:
     mesh: Mesh | None
     geometry: Geometry  # of one device's pools
     drafting: Drafting
+    adapters: Adapters
     weight_bytes: int  # that are still to be loaded, on each device
     kv_cache_bytes: int
     max_num_seqs: int  # `limits` has fewer of these two if memory is short
@@ -116,7 +119,7 @@ class EngineConfig:
         )
         self.device.check_fits(self.weight_bytes, memory.pool_bytes(self.geometry, limits.pages))
         memory.check_host_tier(self.geometry, limits.host_cache_bytes, count)
-        return limits
+        return replace(limits, loras=tuple(self.adapters.by_name))
 
     def check(self) -> None:
         """Refuses all that can be refused without reading a weight."""
@@ -155,7 +158,8 @@ def resolve(
     dtype = sharing.dtype if sharing else resolve_dtype(args.dtype, checkpoint, device)
     drafting = plan_drafts(model, args.draft, args.num_draft_tokens, count, args.progress)
     weights = 0 if sharing else weight_bytes(model, dtype, count)
-    weights += drafting.weight_bytes(dtype, count)
+    adapters = plan_adapters(args.lora_modules, checkpoint, count)
+    weights += drafting.weight_bytes(dtype, count) + adapters.weight_bytes(dtype)
     return EngineConfig(
         args,
         checkpoint,
@@ -163,6 +167,7 @@ def resolve(
         mesh,
         geometry_for(model, dtype, count, args.kv_layout, args.page_size, args.kv_dtype),
         drafting,
+        adapters,
         weights,
         args.kv_cache_bytes or memory.default_cache_bytes(device, weights),
         args.max_num_seqs or devices.default_num_seqs(device.is_cpu),

@@ -72,8 +72,8 @@ class GenerateTask:
         length = min(len(prompt) + params.max_tokens, self._limits.max_model_len) - 1
         job = _Job(request, params, stop_ids(params, self._defaults))
         sequence = Sequence(prompt.token_ids, first_row, length, job)
-        sequence.cache_salt, sequence.client = prompt.cache_salt, request.client
-        sequence.has_grammar = request.constraint is not None
+        sequence.cache_salt, sequence.lora = prompt.cache_salt, prompt.lora
+        sequence.client, sequence.has_grammar = request.client, request.constraint is not None
         return sequence
 
     def pipeline(self, runner: ModelRunner, step: Step) -> Pipeline:

@@ -1,6 +1,7 @@
 """From text, token ids or messages to a checked `Prompt`. It needs no weights."""
 
 import os
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 from jaxtyping import Int32
 
 from gemma4_yoco.engine.config import EngineConfig
-from gemma4_yoco.errors import PromptError
+from gemma4_yoco.errors import PromptError, SettingError
 from gemma4_yoco.sampling.params import GenerationDefaults, SamplingParams
 from gemma4_yoco.sampling.validation import params_for, token_ids
 from gemma4_yoco.text import Message, Tokenizer, load_tokenizer
@@ -23,6 +24,7 @@ _CONTENTS = ("prompt", "prompt_token_ids")  # the keys of vLLM's two kinds of pr
 class Prompt:
     token_ids: Int32[np.ndarray, " tokens"]
     cache_salt: str | None = None  # only prompts with the same salt share cached pages
+    lora: str | None = None  # the name of its adapter
     text: str | None = field(default=None, kw_only=True)  # if it was given as text
 
     def __len__(self) -> int:
@@ -35,6 +37,7 @@ class InputProcessor:
     defaults: GenerationDefaults
     vocab_size: int
     max_model_len: int
+    loras: tuple[str, ...] = ()  # the adapters' names
 
     @classmethod
     def of(cls, config: EngineConfig, tokenizer: os.PathLike[str] | None = None) -> Self:
@@ -49,15 +52,15 @@ class InputProcessor:
         )
         length = args.max_model_len or model.max_positions
         defaults = checkpoint.generation.overridden(args.override_generation_config or {})
-        return cls(loaded, defaults, model.vocab_size, length)
+        return cls(loaded, defaults, model.vocab_size, length, tuple(config.adapters.by_name))
 
     def prompt(self, given: Any, room: int = 0, label: str = "the prompt") -> Prompt:
         """Text, token ids or a mapping as vLLM takes it, leaving `room` for so many more tokens."""
-        salt = None
+        salt = lora = None
         if isinstance(given, Mapping):
             given, salt = _from_mapping(given, label)
         elif isinstance(given, Prompt):
-            given, salt = given.token_ids, given.cache_salt
+            given, salt, lora = given.token_ids, given.cache_salt, self.lora(given.lora)
         text = given if isinstance(given, str) else None
         if text is not None:
             given = self.need_tokenizer("text prompts").encode(text) if text else []
@@ -68,13 +71,27 @@ class InputProcessor:
                 f"{label} is too long: it has {len(ids)} tokens, and max_model_len "
                 f"{self.max_model_len} allows {max(self.max_model_len - room, 0)}{answer}"
             )
-        return Prompt(ids, salt, text=text)
+        return Prompt(ids, salt, lora, text=text)
 
-    def prompts(self, given: Any, room: int = 0) -> list[Prompt]:
-        """One prompt, or any iterable of them."""
+    def prompts(self, given: Any, room: int = 0, lora: Any = None) -> list[Prompt]:
+        """One prompt, or any iterable of them. `lora` is an adapter's name, or one for each."""
         each = _each_prompt(given)
         labels = [f"prompt {i}" for i in range(len(each))] if len(each) > 1 else ["the prompt"]
-        return [self.prompt(prompt, room, labels[i]) for i, prompt in enumerate(each)]
+        checked = [self.prompt(prompt, room, labels[i]) for i, prompt in enumerate(each)]
+        if lora is None:
+            return checked
+        names = lora if isinstance(lora, list | tuple) else [lora] * len(each)
+        if len(names) != len(each):
+            raise SettingError(f"give one lora, or one for each of the {len(each)} prompts")
+        return [replace(p, lora=self.lora(name)) for p, name in zip(checked, names, strict=True)]
+
+    def lora(self, name: Any) -> str | None:
+        if name is not None and not (isinstance(name, str) and name in self.loras):
+            known = ", ".join(map(repr, self.loras)) or "none"
+            raise SettingError(
+                f"there is no adapter {reprlib.repr(name)}; lora_modules has {known}"
+            )
+        return name
 
     def chat(self, messages: Sequence[Message], /, **variables: Any) -> Prompt:
         """A conversation, with room for an answer. `variables` go to the chat template."""

@@ -21,15 +21,19 @@ type Ids = Int32[np.ndarray, " pages"]
 type Raw = UInt8[np.ndarray, "pages bytes"]  # a page's data, then any scales
 
 
-def export_prefix(engine: Engine, tokens: Int32[np.ndarray, " whole_pages"]) -> Prefix:
+def export_prefix(
+    engine: Engine, tokens: Int32[np.ndarray, " whole_pages"], lora: str | None = None
+) -> Prefix:
     """Runs the tokens, as far as the prefix cache lacks them."""
     task = _ReadTask(engine, Prefix(tokens, {}))
-    engine.run([Sequence(tokens, len(tokens) - 1, len(tokens))], task)
+    sequence = Sequence(tokens, len(tokens) - 1, len(tokens))
+    sequence.lora = lora
+    engine.run([sequence], task)
     return task.prefix
 
 
-def import_prefix(engine: Engine, prefix: Prefix) -> None:
-    """Puts the pages in the prefix cache."""
+def import_prefix(engine: Engine, prefix: Prefix, lora: str | None = None) -> None:
+    """Puts the pages in the prefix cache, for prompts with that adapter."""
     allocator, tokens = engine.scheduler.allocator, prefix.tokens
     if len(tokens) >= (most := engine.limits.max_model_len):
         raise PrefixFileError(f"the prefix has {len(tokens)} tokens, but max_model_len is {most}")
@@ -42,7 +46,7 @@ def import_prefix(engine: Engine, prefix: Prefix) -> None:
     with engine.exclusive():
         prefixes, runner, owner = engine.scheduler.prefixes, engine.runner, object()
         assert prefixes is not None
-        prefixes.adopt(owner, tokens)
+        prefixes.adopt(owner, tokens, lora)
         runner.transfer(prefixes.drain())
         held = prefixes.pages_of(owner, len(tokens))
         for group in runner.model.config.cache_groups:

@@ -32,6 +32,7 @@ class Limits:
     draft_tokens: int = 0
     decode_steps: int = 1  # the most decode steps in one program
     fused_decode: bool = True  # decode is one program. Multi-step decode needs it
+    loras: tuple[str, ...] = ()  # the adapters' names, in the order of their ids
 
     @property
     def max_step(self) -> int:

@@ -16,6 +16,7 @@ from gemma4_yoco.engine import step_fns
 from gemma4_yoco.engine.batching import Kind, Step, StepShape, padded
 from gemma4_yoco.engine.memory import Limits
 from gemma4_yoco.engine.programs import Executables, Pipeline, Program, Values
+from gemma4_yoco.models.adapters import Stacks, with_adapters
 from gemma4_yoco.models.model import Model
 from gemma4_yoco.runtime import sharding
 from gemma4_yoco.runtime.buckets import bucket
@@ -43,12 +44,13 @@ class ModelRunner:
         limits: Limits,
         backend: Backend,
         fast_prefill: bool,
+        adapters: Stacks = (),
     ) -> None:
         self.model, self.limits, self.fast_prefill = model, limits, fast_prefill
         self._geometry, self._place = geometry, model.mesh or model.weights[0].sharding
-        self.assistant = self._placed(assistant)
+        self.assistant, self._adapters = self._placed((assistant, adapters))
         self._constants = {
-            "model": model,
+            "model": with_adapters(model, self._adapters),
             "assistant": self.assistant,
             "vocabulary": model.decoder.vocabulary,
             "backend": backend,
@@ -56,7 +58,7 @@ class ModelRunner:
             "max_steps": limits.decode_steps,
         }
         self._allocate()
-        configs = repr((model.config, assistant and assistant.config))
+        configs = repr((model.config, assistant and assistant.config, jax.tree.structure(adapters)))
         disk = ExecutableCache.beside_jax_cache(self._place, configs)
         self.executables = Executables(self._place, self._constants, disk)
 
@@ -108,7 +110,10 @@ class ModelRunner:
     def update_weights(self, model: Model) -> None:
         """Takes weights of the same shapes, dtypes and places, for the same programs."""
         self.model = model
-        self._constants |= {"model": self.model, "vocabulary": self.model.decoder.vocabulary}
+        self._constants |= {
+            "model": with_adapters(model, self._adapters),
+            "vocabulary": model.decoder.vocabulary,
+        }
 
     def transfer(self, transfers: list[Transfer]) -> None:
         if transfers:

@@ -59,7 +59,7 @@ def read_prefix(path: Path, identity: Identity) -> Prefix:
 
     theirs = json.loads(header["identity"])
     if theirs["model"] != identity["model"]:
-        raise PrefixFileError(f"{path} was saved from another model")
+        raise PrefixFileError(f"{path} was saved from another model or adapter")
     for key, ours in identity.items():
         if theirs.get(key) != ours:
             raise PrefixFileError(f"{path} was saved with {key} {theirs.get(key)}, not {ours}")

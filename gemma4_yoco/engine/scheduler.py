@@ -153,7 +153,7 @@ class Scheduler:
             hit = 0
             if self.prefixes:
                 needed = sequence.tokens[: sequence.next_row]
-                hit = self.prefixes.match(sequence, needed, sequence.cache_salt)
+                hit = self.prefixes.match(sequence, needed, sequence.cache_salt, sequence.lora)
                 if self.prefixes.is_being_computed(sequence, _WORTH_SHARING, by=prefilling):
                     continue
             spare = spare or self._spare_pages()

@@ -19,6 +19,7 @@ class Sequence:
         self._tokens[: len(prompt)] = prompt
 
         self.cache_salt: str | None = None
+        self.lora: str | None = None  # its adapter's name
         self.client: Hashable = None  # sequences with the same one share a limit on slots
         self.has_grammar = False  # the host must see each token before the next is drawn
 

@@ -255,6 +255,7 @@ def spec_decode_step(
             k=num_drafts,
             backend=backend,
             process=(settings.has_processors.any(), process),
+            lora_ids=batch.lora_ids,
         )
         sampled = _reported(logits, tokens, settings)._replace(accepted=accepted)
         state = _record(state, slots, lengths + 1, tokens, accepted, hidden)

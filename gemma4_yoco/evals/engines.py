@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from gemma4_yoco.checkpoint import Checkpoint
 from gemma4_yoco.checkpoint.converted import MANIFEST
 from gemma4_yoco.engine.config import EngineArgs, resolve
 from gemma4_yoco.engine.inputs import InputProcessor
@@ -72,21 +73,25 @@ class Engines:
         first = jax.devices()[0]
         return {
             "model": self.checkpoint.name,
-            "weights": self._weights(),
+            "weights": _weights(self.checkpoint),
             "engine": {name: value for name, value in self.arguments.items() if name != "model"},
             "versions": {name: _version(name) for name in ("gemma4-yoco", "jax", "jaxlib", "flax")},
             "hardware": {"platform": first.platform, "device": first.device_kind},
         }
 
-    def _weights(self) -> Any:
-        """Enough to notice other weights under the same name, without reading gigabytes."""
-        if (folder := self.checkpoint.folder) is None:
-            return "random"
-        if self.checkpoint.on_hub:
-            return {"commit": folder.name}
-        files = sorted([*folder.glob("*.safetensors"), *folder.glob(MANIFEST)])
-        stats = {file.name: file.stat() for file in files}
-        return {name: {"bytes": s.st_size, "modified": s.st_mtime} for name, s in stats.items()}
+
+def _weights(checkpoint: Checkpoint) -> Any:
+    """Enough to notice other weights under the same name, without reading gigabytes."""
+    if checkpoint.merges:
+        base, adapter = checkpoint.merges
+        return {"base": _weights(base), "adapter": adapter.fingerprinter()()}
+    if (folder := checkpoint.folder) is None:
+        return "random"
+    if checkpoint.on_hub:
+        return {"commit": folder.name}
+    files = sorted([*folder.glob("*.safetensors"), *folder.glob(MANIFEST)])
+    stats = {file.name: file.stat() for file in files}
+    return {name: {"bytes": s.st_size, "modified": s.st_mtime} for name, s in stats.items()}
 
 
 def _version(package: str) -> str | None:

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from gemma4_yoco.models.decoder import Hidden
+from gemma4_yoco.models.layers.lora import for_batch
 from gemma4_yoco.models.layers.vocabulary import Vocabulary
 from gemma4_yoco.models.model import Model
 from kv_layout import Batch, Cache, Rows
@@ -27,19 +28,20 @@ def packed(
     counts: Int[Array, " seqs"],
     context_lens: Int[Array, " seqs"],
     tables: dict[str, Int[Array, "seqs _width"]],
+    lora_ids: Int[Array, " seqs"] | None = None,
 ) -> Batch:
     """A ragged batch of each row's first `counts` tokens."""
     starts = starts_of(counts)
     sequence, offset, real = locate(starts, tokens.size)
     own = jnp.where(real, tokens[sequence, offset], 0)
-    return Batch(own, starts, context_lens, tables, tokens.shape[1])
+    return Batch(own, starts, context_lens, tables, tokens.shape[1], lora_ids=lora_ids)
 
 
 def self_decoder(
     model: Model, cache: Cache, batch: Batch, *, backend: Backend, capture: tuple[int, ...] = ()
 ) -> tuple[States, Cache]:
     """Runs every token through the self-decoder, and writes all keys and values."""
-    outputs, cache = model.decoder.self_decoder(cache, batch, backend)
+    outputs, cache = for_batch(model.decoder, batch).self_decoder(cache, batch, backend)
     return _keep(dict(enumerate(outputs, start=-1)), capture), cache
 
 
@@ -58,7 +60,7 @@ def cross_decoder(
     capture: tuple[int, ...] = (),
 ) -> States:
     """Runs the rest of the layers on whichever tokens are left in the batch."""
-    outputs = model.decoder.cross_decoder(last(states), cache, batch, backend)
+    outputs = for_batch(model.decoder, batch).cross_decoder(last(states), cache, batch, backend)
     return _keep(states | dict(zip(model.config.cross_layers, outputs, strict=True)), capture)
 
 

@@ -54,6 +54,7 @@ def speculate(
     k: int,
     backend: Backend,
     process: tuple[Bool[Array, ""], Callable[[Array, Array], Array]] | None = None,
+    lora_ids: Int[Array, " seqs"] | None = None,
 ) -> tuple[Verdict, Cache]:
     """Computes at most `room` tokens of each sequence. No assistant means n-grams.
 
@@ -68,7 +69,7 @@ def speculate(
         drafts, _ = drafter(model.decoder.vocabulary, cache, tables, *inputs, k, backend)
     queries = jnp.concatenate([state.newest[:, None], drafts], axis=1)
 
-    batch = forward.packed(queries, counts, state.lengths + counts, tables)
+    batch = forward.packed(queries, counts, state.lengths + counts, tables, lora_ids)
     states, cache = forward.self_decoder(model, cache, batch, backend=backend)
     states = forward.cross_decoder(model, states, cache, batch, backend=backend)
     hidden = forward.last(states)[batch.query_starts[:-1, None] + jnp.arange(k + 1)]

@@ -34,6 +34,11 @@ ADAPTERS: dict[str, tuple[str, dict[str, Any]]] = {
         "gemma4-e4b-like",
         {"target_modules": ["q_proj", "v_proj"], "r": 4, "lora_alpha": 3, "use_rslora": True},
     ),
+    "multimodal": ("gemma4-e2b-like", {"target_modules": "all-linear", "r": 1, "lora_alpha": 2}),
+    "experts": (
+        "gemma4-26b-like",
+        {"target_modules": ["k_proj", "router.proj", "up_proj"], "r": 2, "lora_alpha": 2},
+    ),
     "qwen": ("qwen3.5", {"target_modules": "all-linear", "r": 2, "lora_alpha": 2}),
 }
 

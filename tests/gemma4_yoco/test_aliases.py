@@ -81,7 +81,7 @@ def test_a_keyword_that_is_not_needed_is_noted_once(caplog):
         (lambda llm: LLM(llm, override_generation_config={"n": 2}), "temperature or top_k"),
         (lambda llm: LLM(llm, override_generation_config={"top_p": 2}), "top_p must be"),
         (lambda llm: SamplingParams(bad_words=["a"]), "-100 in logit_bias"),
-        (lambda llm: llm.generate("a", lora_request="b"), "merge the adapter"),
+        (lambda llm: llm.generate("a", lora_request="b"), "no adapter 'b'"),
         (lambda llm: llm.chat(MESSAGES, chat_template="{{ messages }}"), "to LLM"),
     ],
 )

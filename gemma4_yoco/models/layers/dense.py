@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from gemma4_yoco.compat import nnx
 from gemma4_yoco.models.config import ModelConfig
+from gemma4_yoco.models.layers.lora import LoRA
 from gemma4_yoco.models.weight_spec import WeightSpec
 from gemma4_yoco.runtime import sharding
 from pallas_kernels import Backend
@@ -55,16 +57,21 @@ class Linear(nnx.Module):
         self.weight = param(weight)
         self.shares_inputs = weight.shard_spec is not None and weight.shard_spec.axis == 1
         self.bias = param(WeightSpec.join(*biases)) if biases else None
+        self.lora: LoRA | None = None
 
     def __call__(self, x: Float[Array, "tokens inputs"] | Gated, backend: Backend) -> PartialSums:
-        return self._finished(matmul(x, self.weight.get_value(), backend=backend))
+        return self._finished(matmul(x, self.weight.get_value(), backend=backend), x, backend)
 
     def after(self, x: Normed, backend: Backend) -> tuple[Hidden, Hidden, PartialSums]:
         """The residual's value, its norm, and the matmul of that norm."""
         hidden, normed, partials = normed_matmul(x, self.weight.get_value(), backend=backend)
-        return hidden, normed, self._finished(partials)
+        return hidden, normed, self._finished(partials, normed, backend)
 
-    def _finished(self, partials: PartialSums) -> PartialSums:
+    def _finished(
+        self, partials: PartialSums, x: Float[Array, "tokens inputs"] | Gated, backend: Backend
+    ) -> PartialSums:
+        if self.lora is not None:
+            partials = self.lora.add_to(partials, x.value() if isinstance(x, Gated) else x, backend)
         if self.shares_inputs:
             partials = sharding.all_reduce(partials)
         if self.bias is None:
@@ -100,6 +107,11 @@ class GatedMLP(nnx.Module):
         self.activation = activation
 
     def __call__(self, x: Normed, backend: Backend) -> Residual:
-        weight = self.gate_up.weight.get_value()
-        hidden, _, (inner,) = normed_matmul(x, weight, self.activation, backend=backend)
+        if self.gate_up.lora is None:
+            weight = self.gate_up.weight.get_value()
+            hidden, _, (inner,) = normed_matmul(x, weight, self.activation, backend=backend)
+        else:  # adapters add theirs before the activation, so the matmul cannot fuse it
+            hidden, _, partials = self.gate_up.after(x, backend)
+            gate, up = jnp.split(sum_partials(partials), 2, axis=1)
+            inner = (self.activation(gate) * up).astype(hidden.dtype)
         return Residual(hidden, self.down(inner, backend))

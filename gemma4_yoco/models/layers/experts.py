@@ -11,8 +11,10 @@ from jaxtyping import Array, Float, Int
 from gemma4_yoco.compat import nnx
 from gemma4_yoco.models.layers.attention import LayerContext
 from gemma4_yoco.models.layers.dense import Hidden, param
+from gemma4_yoco.models.layers.lora import LoRA
 from gemma4_yoco.models.weight_spec import WeightSpec
 from gemma4_yoco.runtime import sharding
+from pallas_kernels import Backend
 from pallas_kernels.grouped_matmul.api import experts
 from pallas_kernels.matmul.xla import matmul
 from pallas_kernels.quantized import MXFP4, MXFP4_BLOCK
@@ -43,12 +45,15 @@ class Router(nnx.Module):
     def __init__(self, weight: WeightSpec, k: int, bias: WeightSpec | None = None) -> None:
         self.weight, self.k = param(weight), k
         self.bias = None if bias is None else param(bias)
+        self.lora: LoRA | None = None
 
     def __call__(self, x: Hidden) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
         if len(x) == 1:  # one small kernel, where cuBLAS would take two
             logits = jnp.sum(x[:, None].astype(jnp.float32) * self.weight[...], axis=-1)
         else:
             logits = matmul(x, self.weight[...], jnp.float32)
+        if self.lora is not None:
+            (logits,) = self.lora.add_to(logits[None], x, Backend.XLA)
         logits = logits if self.bias is None else logits + self.bias[...]
         best, chosen = jax.lax.top_k(logits, self.k)
         return chosen, jax.nn.softmax(best)

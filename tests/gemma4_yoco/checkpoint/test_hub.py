@@ -18,6 +18,7 @@ from gemma4_yoco.checkpoint import open_checkpoint
 from gemma4_yoco.checkpoint.safetensors_files import INDEX
 from gemma4_yoco.cli import main
 from gemma4_yoco.errors import CheckpointError, SettingError
+from tests.gemma4_yoco.goldens import assert_same_weights
 
 LLAMA = Path(__file__).parents[2] / "goldens" / "llama"
 COMMIT, NEWER = "c" * 40, "d" * 40
@@ -216,14 +217,10 @@ def test_a_model_that_was_only_opened_opens_offline(hub):
     assert open_checkpoint("acme/model").commit == COMMIT
 
 
-@pytest.mark.parametrize("with_base", [True, False])
-def test_an_adapter_is_refused_on_the_hub_and_in_a_folder(hub, tmp_path, with_base):
-    if not with_base:
-        hub.files.clear()
-    hub.files["adapter_config.json"] = b'{"peft_type": "LORA"}'
-    (folder := tmp_path / "tuned").mkdir()
-    for name, body in hub.files.items():
-        (folder / name).write_bytes(body)
-    for model in ("acme/model", folder):
-        with pytest.raises(CheckpointError, match=r"\A.* has adapter_config.json.*merge.*PEFT.*\Z"):
-            open_checkpoint(model)
+def test_an_adapter_on_the_hub_is_merged_into_its_base(hub, monkeypatch):
+    monkeypatch.chdir(LLAMA.parent)  # where the base that it names is
+    folder = Path("tuning", "rslora")
+    hub.files.clear()
+    hub.files.update({file.name: file.read_bytes() for file in folder.iterdir()})
+    assert_same_weights(load("acme/model"), load(folder))
+    assert hub.requested == {"adapter_config.json", "adapter_model.safetensors"}

@@ -112,7 +112,7 @@ def test_a_flag_that_is_not_followed_to_the_letter_gets_a_note(serve, line, sett
     ("line", "cause"),
     [
         ("m --pipeline-parallel-size 2", "cannot be '2': use --tensor-parallel"),
-        ("m --enable-lora", "merge the adapter"),
+        ("m --lora-modules a", "name=path"),
         ("m --ssl-keyfile key.pem", "reverse proxy"),
         ("--config a.yaml", "settings as flags"),
         ("m --kv-cache-dtype fp8_e5m2", "use auto or fp8"),

@@ -1,0 +1,82 @@
+"""The adapters that an engine serves on its base model, by name."""
+
+import filecmp
+import logging
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gemma4_yoco.checkpoint import Checkpoint
+from gemma4_yoco.checkpoint.adapter import Adapter
+from gemma4_yoco.checkpoint.source import open_adapter
+from gemma4_yoco.errors import CheckpointError, SettingError
+from gemma4_yoco.models.adapters import Stacks, stack, stack_bytes
+from gemma4_yoco.models.config import ModelConfig
+
+logger = logging.getLogger("gemma4_yoco")
+
+_TEXT_FILES = ("tokenizer.json", "chat_template.jinja")
+_FORMAT_SUFFIX = re.compile(r"(-(unsloth|bnb|[48]bit|fp8|bf16|dynamic))+$")
+
+
+@dataclass(frozen=True)
+class Adapters:
+    by_name: Mapping[str, Adapter]
+    model: ModelConfig
+
+    def weight_bytes(self, dtype: np.dtype) -> int:
+        ranks = [adapter.ranks(self.model) for adapter in self.by_name.values()]
+        return stack_bytes(self.model, ranks, dtype)
+
+    def read(self, dtype: np.dtype) -> Stacks:
+        return stack(self.model, [own.read(self.model) for own in self.by_name.values()], dtype)
+
+
+def plan_adapters(lora_modules: Any, base: Checkpoint, devices: int) -> Adapters:
+    modules = {} if lora_modules is None else lora_modules
+    if not isinstance(modules, Mapping) or not all(
+        name and isinstance(name, str) and isinstance(path, str | os.PathLike)
+        for name, path in modules.items()
+    ):
+        raise SettingError("lora_modules must map each name to an adapter's folder or hub id")
+    if modules and devices > 1:
+        raise SettingError(
+            "lora_modules needs tensor_parallel=1; to split an adapter, give it as the model"
+        )
+    adapters = {name: open_adapter(path) for name, path in modules.items()}
+    for adapter in adapters.values():
+        _check_base(adapter, base)
+        _warn_of_own_files(adapter, base)
+    return Adapters(adapters, base.config)
+
+
+def _check_base(adapter: Adapter, base: Checkpoint) -> None:
+    """Shapes cannot tell a model from its instruction-tuned twin. A folder may have any name."""
+    if adapter.base is None or _model_name(adapter.base) == _model_name(base.name):
+        return
+    mismatch = f"{adapter.name} was trained on {adapter.base}, but the model is {base.name}"
+    if base.on_hub and re.fullmatch(r"\w[\w.-]*/[\w.-]+", adapter.base):
+        raise CheckpointError(
+            f"{mismatch}; if that is meant, change base_model_name_or_path in {adapter.fields.file}"
+        )
+    logger.warning(mismatch)
+
+
+def _warn_of_own_files(adapter: Adapter, base: Checkpoint) -> None:
+    """Trainers save the tokenizer with an adapter, mostly unchanged."""
+    for name in _TEXT_FILES:
+        own, ours = adapter.folder / name, base.tokenizer_files().get(name)
+        if own.is_file() and not (ours and filecmp.cmp(own, ours, shallow=False)):
+            logger.warning(
+                f"{adapter.name} has its own {name}, but lora_modules uses the model's; "
+                "to use that one, give the adapter as the model"
+            )
+
+
+def _model_name(name: str) -> str:
+    """Without its owner or folder, and without the suffix of a copy in another format."""
+    return _FORMAT_SUFFIX.sub("", name.rstrip("/").rpartition("/")[2].lower())
