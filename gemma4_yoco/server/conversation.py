@@ -4,7 +4,6 @@ Clients replay whole messages, this server's and others', so history is read gen
 leaves the model without a call or its result is refused.
 """
 
-import json
 from typing import Any
 
 from gemma4_yoco.errors import PromptError
@@ -58,8 +57,6 @@ def _message(message: ChatMessage, where: str) -> Message:
             copies = _CALL_PARTS if message.tool_calls else ()
             parts = [part for part in parts if part.get("type") not in (*_THOUGHT_PARTS, *copies)]
         content = [_text_part(part) for part in parts] or ""
-    if isinstance(content, dict) and role == "tool":  # a result that the client left as an object
-        content = json.dumps(content, ensure_ascii=False)
     if content is None and role in ("assistant", "tool"):
         content = ""
     fields = {"role": role, "content": content, "name": message.name}

@@ -90,13 +90,23 @@ def _render(template: Template, messages: list[Message], variables: Mapping[str,
 
 def _continued(template: Template, messages: list[Message], variables: Mapping[str, Any]) -> str:
     """The conversation up to the end of its last message's text."""
-    if messages[-1].get("tool_calls"):
+    *earlier, last = messages
+    if last.get("tool_calls"):
         raise PromptError("continue_final_message cannot continue a message with tool calls")
     mark = secrets.token_hex()
-    marked = [*messages[:-1], _marked(messages[-1], f"{mark} ")]
-    text, found, rest = _render(template, marked, variables).partition(mark)
-    if not found:
-        raise PromptError("continue_final_message needs a last message that the template renders")
+
+    def around_end(message: Message) -> tuple[str, str]:
+        marked = [*earlier, _marked(message, f"{mark} ")]
+        before, found, after = _render(template, marked, variables).partition(mark)
+        if not found:
+            raise PromptError("continue_final_message needs a message that the template renders")
+        return before, after
+
+    text, rest = around_end(last)
+    reasoning = last["role"] == "assistant" and last.get(template.reasoning_key or "")
+    if isinstance(reasoning, str) and reasoning and not template.reads_final_reasoning:
+        start, _ = around_end({**last, "content": ""})
+        text = start + template.thought(reasoning) + text[len(start) :]
     return text if rest.startswith(" ") else text.rstrip()  # as the template trims a message
 
 

@@ -33,6 +33,8 @@ def check_messages(messages: object) -> None:
         if isinstance(content, list | tuple):
             for part in content:
                 _check_part(part, where)
+        elif isinstance(content, Mapping) and role == "tool":
+            _result_text(content, where)
         elif not (isinstance(content, str) or (content is None and calls)):
             raise PromptError(f"{where} needs content: a string or a list of text parts")
 
@@ -50,6 +52,13 @@ def _check_part(part: object, where: str) -> None:
         if medium in str(fields.get("type", list(fields))):  # image, image_url, input_audio...
             raise PromptError(f"{where} holds {medium} content, but gemma4-yoco is text-only")
     raise PromptError(f'{where} has a part that is not {{"type": "text", "text": "..."}}')
+
+
+def _result_text(result: Mapping[str, Any], where: str = "a tool's message") -> str:
+    try:
+        return json.dumps(result, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise PromptError(f"{where} has content that is not JSON: {error}") from None
 
 
 def text_of(content: Any) -> str:
@@ -96,7 +105,9 @@ def _adapt(message: Message, template: Template) -> _Draft:
     draft = {key: value for key, value in message.items() if value is not None}
     draft["role"] = _USUAL_ROLE.get(message["role"], message["role"])
     content = draft.setdefault("content", "")
-    if not isinstance(content, str) and (not template.reads_parts or draft["role"] == "tool"):
+    if isinstance(content, Mapping):
+        draft["content"] = _result_text(content)
+    elif not isinstance(content, str) and (not template.reads_parts or draft["role"] == "tool"):
         draft["content"] = text_of(content)
     if calls := draft.pop("tool_calls", None):  # templates test for the key, not for a call
         draft["tool_calls"] = [_adapt_call(call) for call in calls]

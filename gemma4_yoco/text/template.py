@@ -54,6 +54,21 @@ class Template:
         return next((key for key, turn in samples if _MARK in self._sample(_USER, turn)), None)
 
     @cached_property
+    def reads_final_reasoning(self) -> bool:
+        """Whether the last message's reasoning is rendered though it has no calls."""
+        turn = _ANSWER | {"content": "Hello", self.reasoning_key or "reasoning": _MARK}
+        return _MARK in self._sample(_USER, turn)
+
+    def thought(self, reasoning: str) -> str:
+        """Reasoning with its markers, as it stands at the start of a message with calls."""
+        start = self._sample(_USER, _ANSWER).find(_MARK)
+        head, call = self.sample_call[:start], self.sample_call[start:]
+        text = self._sample(_USER, _calling("f") | {self.reasoning_key or "reasoning": reasoning})
+        if not (text.startswith(head) and text.endswith(call)):
+            raise PromptError("this model's chat template has no place for an answer's reasoning")
+        return text[start : -len(call)]
+
+    @cached_property
     def refuses_text_beside_reasoning(self) -> bool:
         """Whether a message with calls may hold only one of the two."""
         turn = _calling("f") | {"content": "Hello", self.reasoning_key or "reasoning": "Hm"}

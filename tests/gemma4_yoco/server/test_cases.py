@@ -1,10 +1,14 @@
 """Requests that real clients send, from ../shared/cases/requests.json, with every template."""
 
 import json
+from itertools import product
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
 
+from gemma4_yoco import LLM
+from gemma4_yoco.engine.inputs import InputProcessor
 from tests.gemma4_yoco.server.scripted import Scripted
 from tests.gemma4_yoco.server.test_chat import THOUGHT, prompt
 from tests.gemma4_yoco.server.test_fields import ask, text
@@ -108,3 +112,21 @@ def test_each_request_gives_its_right_result(serve, shared_data, monkeypatch, te
         server.service.script = "Hello"
         server.service.requests.clear()
         check(server, case["body"], template)
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_llm_chat_gives_each_conversation_the_servers_prompt(
+    serve, shared_data, monkeypatch, template
+):
+    monkeypatch.setattr(Scripted, "max_model_len", 8192)
+    cases = json.loads((shared_data.parent / "cases/requests.json").read_bytes())
+    server = serve(published(shared_data, template))
+    inputs = InputProcessor(server.service.tokenizer, Scripted.defaults, 300, 8192)
+    without_weights = SimpleNamespace(inputs=inputs, generate=lambda prompts, *_, **__: prompts)
+    for case, thinking in product(cases, (False, True)):
+        given = case["body"].keys() & {"messages", "tools", "continue_final_message"}
+        body = {name: case["body"][name] for name in given}
+        body["chat_template_kwargs"] = {"enable_thinking": thinking}
+        ask(server, **body, max_tokens=1)
+        [own] = LLM.chat(without_weights, **body)
+        assert own.token_ids.tolist() == server.service.requests[-1].prompt

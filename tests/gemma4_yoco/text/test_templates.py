@@ -5,6 +5,7 @@ import json
 import shutil
 import time
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -13,7 +14,14 @@ from pydantic import BaseModel, Field
 
 from gemma4_yoco.checkpoint import open_checkpoint
 from gemma4_yoco.errors import PromptError
-from tests.gemma4_yoco.text.families import GEMMA_TEMPLATES, TEMPLATES, published, template_file
+from kv_layout.prefix import _TAIL
+from tests.gemma4_yoco.text.families import (
+    GEMMA_TEMPLATES,
+    QWEN_TEMPLATES,
+    TEMPLATES,
+    published,
+    template_file,
+)
 
 GOLDENS = Path(__file__).parents[2] / "goldens"
 CASES = json.loads((GOLDENS / "chat.json").read_bytes())
@@ -69,6 +77,33 @@ def test_parallel_calls_keep_their_own_results(render, name, with_ids):
         for each in (*messages[1]["tool_calls"], *messages[2:]):
             each.pop("id" if "id" in each else "tool_call_id")
     assert render(messages) == text
+
+
+@pytest.mark.parametrize("content", ["I say", [{"type": "text", "text": "I say"}]], ids=repr)
+def test_a_continued_answer_follows_its_reasoning(render, name, content):
+    closing = {"gptoss": "<|end|><|start|>assistant<|channel|>final<|message|>"}
+    closing |= dict.fromkeys(GEMMA_TEMPLATES, "\n<channel|>")
+    ending = "Hm" + closing.get(name, "\n</think>\n\n") + "I say"
+    answer = {"role": "assistant", "reasoning": "Hm", "content": content}
+    text = render([USER, answer], continue_final_message=True, enable_thinking=True)
+    assert text.startswith(render([USER], enable_thinking=True)) and text.endswith(ending)
+
+
+@pytest.mark.parametrize("name", QWEN_TEMPLATES)  # of the family with recurrent state
+@pytest.mark.parametrize("thinking", [False, True])
+def test_the_next_turn_keeps_a_prompt_up_to_where_its_state_is_saved(shared_data, name, thinking):
+    encode = partial(published(shared_data, name).encode_chat, enable_thinking=thinking)
+    answer = {"role": "assistant", "reasoning": "Hm", "content": "Noon"}
+    kept = encode([USER])[:-_TAIL]
+    assert encode([USER, answer, USER])[: len(kept)] == kept
+
+
+def test_a_result_may_be_an_object(render):
+    asked = [USER, calling("clock")]
+    as_text = render([*asked, result("clock", '{"hour": "zwölf"}')])
+    assert render([*asked, result("clock", {"hour": "zwölf"})]) == as_text
+    with pytest.raises(PromptError, match=r"messages\[2\] has content that is not JSON"):
+        render([*asked, result("clock", {"day": date.min})])
 
 
 def test_every_system_message_is_rendered(render):
