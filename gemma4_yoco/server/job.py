@@ -13,6 +13,7 @@ from gemma4_yoco.sampling.params import SamplingParams
 from gemma4_yoco.server.choice import Choice, Piece
 from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.server.protocol import GenerationRequest
+from gemma4_yoco.server.restrictions import BadWords, ThinkingBudget, endings_of
 from gemma4_yoco.server.vocabulary import Constraint, TokenTable
 from gemma4_yoco.text import TextStream, Tokenizer
 
@@ -77,6 +78,7 @@ class Job(ABC):
         self.choices: list[Choice] = []  # `n` for each prompt
         self.streamed = request.stream
         self._served, self._request = served, request
+        self._bad_words = endings_of(request.bad_words, served.tokenizer)
         self._with_usage = request.stream_options.include_usage
         self._id = f"{self.ID_PREFIX}-{request.request_id or uuid.uuid4().hex}"
         self._created = int(time.time())
@@ -127,6 +129,15 @@ class Job(ABC):
                 raise ApiError(f"{name} cannot be used with {param}, which decides the end", name)
         return vocabulary.constraint(grammar, param)
 
+    def _own_constraint(self, shared: Constraint | None, prompt: list[int]) -> Constraint | None:
+        """One choice's copy of the request's constraint, with the request's other restrictions."""
+        served, budget = self._served, self._request.thinking_token_budget
+        if not (shared or self._bad_words or budget >= 0):
+            return None
+        own = shared.copy() if shared else served.vocabulary.anything()
+        own = BadWords(own, self._bad_words) if self._bad_words else own
+        return ThinkingBudget(own, budget, served.tokenizer, prompt) if budget >= 0 else own
+
     def _add_choice(
         self,
         prompt: list[int],
@@ -144,7 +155,7 @@ class Job(ABC):
             min_tokens=params.min_tokens,
             include_stop=self._request.include_stop_str_in_output,
         )
-        choice = Choice(prompt, params, stream, constraint and constraint.copy())
+        choice = Choice(prompt, params, stream, self._own_constraint(constraint, prompt))
         choice.cache_salt = self._request.cache_salt
         choice.eos_ids = self._served.vocabulary.stop_ids
         self.choices.append(choice)

@@ -17,6 +17,7 @@ MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
 MAX_GRAMMAR_LENGTH = 2**14
 MAX_WORDS = 4096
+MAX_BAD_WORDS = 1024
 
 _SAMPLING = {
     *("temperature", "top_k", "top_p", "min_p", "logit_bias", "min_tokens"),
@@ -32,7 +33,7 @@ def _whole(value: Any) -> Any:
 
 type Items[T] = Annotated[list[T], Field(fail_fast=True)]
 type Schema = dict[str, Any]
-type Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+type Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 type Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 type Penalty = Annotated[float, Field(ge=-2, le=2)]
 type Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
@@ -119,6 +120,8 @@ class GenerationRequest(Strict):
     ignore_eos: bool = False
     min_tokens: Count = 0
     allowed_token_ids: Items[int] | None = Field(None, min_length=1)
+    bad_words: Items[Stop] = Field([], max_length=MAX_BAD_WORDS)
+    thinking_token_budget: Count | Literal[-1] = -1  # -1 is no limit
     structured_outputs: StructuredOutputs | None = None
     skip_special_tokens: bool = True
     add_special_tokens: bool

@@ -35,9 +35,17 @@ def _standard(schema: Schema) -> Schema:
     schema.pop("x-guidance", None)
     if schema.get("format") not in _DEFINED_FORMATS:
         schema.pop("format", None)
-    if "discriminator" in schema and "oneOf" in schema and "anyOf" not in schema:
-        schema["anyOf"] = schema.pop("oneOf")  # its tag keeps the options apart
+    if "oneOf" in schema and "anyOf" not in schema and _options_are_apart(schema):
+        schema["anyOf"] = schema.pop("oneOf")
     return _or_null(schema) if schema.get("nullable") is True else schema
+
+
+def _options_are_apart(schema: Schema) -> bool:
+    """Whether a `oneOf` has a tag, or lists different constants. llguidance sees neither."""
+    options = schema["oneOf"] if isinstance(schema["oneOf"], list) else [{}]
+    constants = [each.get("const") for each in options if isinstance(each, dict)]
+    distinct = {each for each in constants if isinstance(each, str | int | float)}
+    return "discriminator" in schema or len(distinct) == len(options)
 
 
 def _or_null(schema: Schema) -> Schema:

@@ -77,6 +77,9 @@ class TokenTable:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
+    def anything(self) -> Constraint:
+        return Constraint(np.full(self._words, 2**32 - 1, np.uint32))
+
     def only(self, ids: Sequence[int], param: str) -> Constraint:
         if not 0 <= min(ids) <= max(ids) < self._size:
             raise ApiError(f"{param} has an id outside the vocabulary of {self._size}", param)

@@ -40,6 +40,11 @@ class Channels:
         """Where this token belongs."""
         return self.current
 
+    @property
+    def thought_end(self) -> int | None:
+        """The token that would end the thought, if the model is in one."""
+        return None
+
 
 class Bracketed(Channels):
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], style: Brackets) -> None:
@@ -59,14 +64,18 @@ class Bracketed(Channels):
             return self.current
         return Channel.MARKUP
 
+    @property
+    def thought_end(self) -> int | None:
+        return self._close if self.current is Channel.THOUGHT else None
+
 
 class Harmony(Channels):
     """gpt-oss writes messages: `<|start|>assistant<|channel|>analysis<|message|>...<|end|>`."""
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        start, channel, self._message, end = map(tokenizer.token_id, HARMONY)
-        self._to_header = {start, channel, end}
+        start, channel, self._message, self._end = map(tokenizer.token_id, HARMONY)
+        self._to_header = {start, channel, self._end}
         self._header: list[int] = []
         self.recipient: str | None = None  # of the current message, as in `functions.weather`
         if (at := _last(prompt_ids, self._to_header)) is not None:
@@ -89,6 +98,10 @@ class Harmony(Channels):
             private = "analysis" in header or addressed
             self.current = Channel.THOUGHT if private else Channel.ANSWER
         return Channel.MARKUP
+
+    @property
+    def thought_end(self) -> int | None:
+        return self._end if self.current is Channel.THOUGHT and not self.recipient else None
 
 
 def channels_after(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> Channels:

@@ -16,6 +16,7 @@ from gemma4_yoco.text import load_tokenizer
 from scripts.bench.soak import soak
 from tests.gemma4_yoco.server.scripted import Running
 
+TOKENIZER = load_tokenizer(None, None)
 SIZES = "--max-model-len 512 --max-num-seqs 2 --max-batch-tokens 16"  # few programs to compile
 
 
@@ -45,7 +46,7 @@ def test_a_prompt_scores_as_it_did_when_it_was_generated(real):
     first, again = (real.complete(prompt, max_tokens=1, **fields) for _ in range(2))
     assert again.usage.prompt_tokens_details.cached_tokens == 32
 
-    vocabulary = TokenTable(load_tokenizer(None, None), 512, [1])
+    vocabulary = TokenTable(TOKENIZER, 512, [1])
     [spelling] = first.choices[0].logprobs.tokens
     [token] = (i for i in range(512) if vocabulary.spelling(i) == spelling)
     echoed = real.complete([*prompt, token], max_tokens=0, echo=True, **fields).choices[0].logprobs
@@ -89,6 +90,32 @@ def test_a_least_length_holds_until_a_grammar_allows_only_the_end(real):
         return reply.choices[0].message.content, reply.choices[0].finish_reason
 
     assert [said(least) for least in (0, 3, 8)] == [("a" * n, "stop") for n in (1, 3, 4)]
+
+
+def test_a_bad_word_changes_the_answer_from_its_last_token_on(real):
+    def said(**fields):
+        body = {"allowed_token_ids": TOKENIZER.encode_rendered("abc"), **fields}
+        return real.complete(temperature=0, max_tokens=8, extra_body=body).choices[0].text
+
+    free = said()
+    bound = said(bad_words=[free[:2]])
+    assert bound[0] == free[0] and free[:2] not in bound and len(bound) == 8
+
+
+def test_only_requests_with_the_same_salt_share_the_cache(real):
+    def cached(salt):
+        reply = real.chat("Salt " * 9, max_tokens=1, extra_body={"cache_salt": salt})
+        return reply.usage.prompt_tokens_details.cached_tokens > 0
+
+    assert list(map(cached, ("a", "b", None, "a"))) == [False, False, False, True]
+
+
+def test_a_chats_prompt_scores_as_the_same_tokens_do_with_echo(real):
+    reply = real.chat(max_tokens=1, extra_body={"prompt_logprobs": 0, "return_token_ids": True})
+    ids, scores = reply.prompt_token_ids, reply.prompt_logprobs
+    echoed = real.complete(ids, max_tokens=0, echo=True, logprobs=0).choices[0].logprobs
+    given = [each[str(token)]["logprob"] for token, each in zip(ids[1:], scores[1:], strict=True)]
+    assert given == pytest.approx(echoed.token_logprobs[1:], abs=1e-4)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the server reads its memory from /proc")

@@ -14,6 +14,7 @@ from tests.gemma4_yoco.text.families import (
     GEMMA,
     GEMMA_MARKERS,
     GPT_OSS,
+    QWEN,
     TEMPLATES,
     published,
     with_markers,
@@ -130,6 +131,49 @@ def test_a_choice_follows_the_thought_and_has_vllms_older_name_too(server):
     server.service.script = THOUGHT + "nope"
     [choice] = ask(server, guided_choice=["yes", "no"], reasoning_effort="max")["choices"]
     assert (choice["message"]["reasoning"], choice["message"]["content"]) == ("Hm", "no")
+
+
+@pytest.mark.parametrize(
+    ("words", "kept"),
+    [
+        (["H"], ""),
+        (["ell"], "Hel"),
+        ([" there", "x"], "Hello ther"),
+        (["lol"], "Hello there"),
+    ],
+)
+def test_a_bad_word_is_never_completed(server, path, words, kept):
+    server.service.script = "Hello there"
+    for choice in ask(server, path, bad_words=words, n=2)["choices"]:
+        assert text({"choices": [choice]}).removesuffix("}") == kept  # } is its second choice
+
+
+@pytest.mark.parametrize(
+    ("family", "script"),
+    [
+        (GEMMA, "<|channel>thought\nHmé, well"),
+        (QWEN, "Hmé, well"),
+        (GPT_OSS, "<|channel|>analysis<|message|>Hmé, well"),
+    ],
+    ids=["gemma", "qwen", "gpt-oss"],
+)
+def test_a_thought_ends_at_its_budget(serve, family, script):
+    server = serve(family)
+    server.service.script = script
+
+    def thought(budget, **body):
+        reply = ask(server, thinking_token_budget=budget, reasoning_effort="high", **body)
+        return reply["choices"][0]["message"].get("reasoning", "")
+
+    assert [thought(budget) for budget in (0, 2, 5, -1)] == ["", "Hm", "Hmé,", "Hmé, well"]
+    assert thought(3, guided_choice=["yes"]) == "Hmé"  # a grammar has it finish the character
+
+
+def test_a_thinking_budget_leaves_gpt_osss_calls_whole(serve):
+    server = serve(GPT_OSS)
+    server.service.script = '<|channel|>analysis to=functions.weather<|message|>{"city": "Ulm"}'
+    [choice] = ask(server, tools=TOOLS, thinking_token_budget=0)["choices"]
+    assert choice["message"]["tool_calls"][0]["function"]["arguments"] == '{"city": "Ulm"}'
 
 
 def test_reasoning_can_be_left_out(server):

@@ -99,6 +99,14 @@ def test_qwen_may_write_text_and_then_several_calls(server, streamed, parallel, 
     assert (choice.message.content.strip(), calls(choice)) == ("Saving", [("s", {})] * count)
 
 
+def test_a_name_may_have_the_separators_that_mcp_clients_put_in_it(server):
+    tokenizer, name = server.service.tokenizer, "files:home/save.v-2"
+    written = tokenizer.decode(server.service.script, skip_special_tokens=False)
+    server.service.script = written.replace("save", name)
+    tools = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}}]
+    assert calls(server.chat(**THINKING | {"tools": tools}).choices[0]) == [(name, ARGUMENTS)]
+
+
 def test_the_model_may_answer_without_a_call(server):
     harmony = server.service.tokenizer.token_id("<|start|>") is not None
     server.service.script = "<|channel|>final<|message|>No" if harmony else "No"

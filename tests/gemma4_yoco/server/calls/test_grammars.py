@@ -63,6 +63,7 @@ CASES = [
     (fields(a=TEXT | {"format": "date"}, b=TEXT | {"format": "path"}), "{a:'2028-02-29',b:'/'}"),
     (fields(a={"oneOf": [TEXT, NUMBER | {"minimum": 5}]}), "{a:'x'}"),
     (fields(a=TEXT | {"oneOf": [{"const": "x", "title": "X"}, {"const": "y"}]}), "{a:'y'}"),
+    (fields(a={"oneOf": [{"const": 1, "title": "Low"}, {"const": 2}]}), "{a:2}"),
     (fields(a=TEXT | {"nullable": True, "x-order": 1, "deprecated": True}), "{a:'x'}"),
     (fields(a={"type": ["string", "null"], "enum": ["x", None]}), "{a:'x'}"),
     (fields(a={"type": ["string", "integer", "boolean", "array"]}), "{a:['x']}"),
