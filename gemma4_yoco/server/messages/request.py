@@ -140,7 +140,13 @@ class CountTokensRequest(Strict, extra="allow"):
             "tool_choice": self.tool_choice.as_chat(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "reasoning_effort": self._effort(),
+            "thinking_token_budget": self._budget(),
         }
+
+    def _budget(self) -> int | None:
+        """One that `max_tokens` already keeps is left out, since its masks slow decoding."""
+        budget = self.thinking.budget_tokens if self.thinking else None
+        return budget if budget and budget < (self.max_tokens or 0) else None
 
     def _effort(self) -> str | None:
         thinking, effort = self.thinking, self.output_config.effort

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from gemma4_yoco.server.errors import ApiError
+from gemma4_yoco.server.fields import WITHOUT_EFFECT
 from gemma4_yoco.server.job import Json
 from gemma4_yoco.server.protocol import (
     MAX_TOOLS,
@@ -27,11 +28,9 @@ _PARAMS = {  # chat's fields, by their names here
 }
 
 # These cannot change the answer. `truncation` could, but a prompt that is too long is refused.
-_WITHOUT_EFFECT = {
-    *("store", "user", "safety_identifier", "service_tier", "stream_options", "client_metadata"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "storage_routing"),
+_WITHOUT_EFFECT = WITHOUT_EFFECT | {
+    *("stream_options", "client_metadata", "storage_routing", "background_options", "request_id"),
     *("truncation", "context_management", "max_tool_calls", "access_programs", "image"),
-    *("background_options", "request_id"),
 }
 _NEED_STATE = (
     *("previous_response_id", "conversation", "prompt", "background"),
@@ -42,8 +41,7 @@ _AS_IN_CHAT = {
     *("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty"),
     *("repetition_penalty", "logit_bias", "ignore_eos", "skip_special_tokens"),
     *("stop", "include_stop_str_in_output", "structured_outputs", "include_reasoning"),
-    *("chat_template_kwargs", "cache_salt", "priority", "vllm_xargs", "kv_transfer_params"),
-    *("mm_processor_kwargs", "media_io_kwargs"),
+    *("chat_template_kwargs", "cache_salt", "vllm_xargs", "kv_transfer_params"),
 }
 # What OpenAI's own tools did in a past turn. The text after them has their outcome.
 _HOSTED_ITEMS = {

@@ -106,6 +106,14 @@ def test_an_empty_last_message_of_the_assistants_changes_nothing(server):
     assert begun.prompt == plain.prompt
 
 
+def test_a_thought_ends_at_its_budget(server):
+    server.service.script = THOUGHT + "Yes"
+    for budget, thought in ((1, "H"), (REQUEST["max_tokens"], "Hm")):
+        message = ask(server, thinking={"type": "enabled", "budget_tokens": budget})
+        assert message.content[0].thinking == thought
+    assert server.service.requests[-1].constraint is None
+
+
 def test_a_full_context_is_told_from_max_tokens(server):
     server.service.script = "a" * 2048
     assert ask(server, max_tokens=4096).stop_reason == "model_context_window_exceeded"
