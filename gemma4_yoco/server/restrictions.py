@@ -9,7 +9,7 @@ from jaxtyping import UInt32
 from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.server.vocabulary import Constraint
 from gemma4_yoco.text import Tokenizer
-from gemma4_yoco.text.channels import Channel, channels_after
+from gemma4_yoco.text.channels import channels_after
 
 type Endings = dict[tuple[int, ...], list[int]]  # words' last tokens, by the tokens before them
 
@@ -73,11 +73,15 @@ class ThinkingBudget(Constraint):
 
     def accept(self, token: int) -> None:
         self._inner.accept(token)
-        if self._channels.read(token) is Channel.MARKUP:
+        was_thinking = self._channels.thought_end is not None
+        self._channels.read(token)
+        if self._channels.thought_end is None:
+            return
+        if not was_thinking:
             self._header = self._header_length()
         elif self._header:
             self._header -= 1
-        elif self._channels.thought_end is not None:
+        else:
             self._left -= 1
 
     def check(self) -> None:

@@ -169,6 +169,12 @@ def test_a_thought_ends_at_its_budget(serve, family, script):
     assert thought(3, guided_choice=["yes"]) == "Hmé"  # a grammar has it finish the character
 
 
+def test_opening_a_thought_within_a_thought_counts_against_the_budget(server):
+    server.service.script = "<|channel>" * 30
+    [choice] = ask(server, thinking_token_budget=2, return_token_ids=True)["choices"]
+    assert choice["token_ids"].index(GEMMA.token_id("<channel|>")) == 1 + len("thought\n") + 2
+
+
 def test_a_thinking_budget_leaves_gpt_osss_calls_whole(serve):
     server = serve(GPT_OSS)
     server.service.script = '<|channel|>analysis to=functions.weather<|message|>{"city": "Ulm"}'
