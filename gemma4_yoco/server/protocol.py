@@ -84,10 +84,10 @@ class ResponseFormat(Strict):
 
 
 class StructuredOutputs(Strict):
-    json_: Schema | str | None = Field(None, alias="json")
+    json_: Schema | str | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: Source | None = None
-    choice: Items[Source] | None = Field(None, min_length=1, max_length=MAX_WORDS)
+    choice: Items[Source] | None = Field(default=None, min_length=1, max_length=MAX_WORDS)
     grammar: Source | None = None
     whitespace_pattern: Source | None = None
     disable_any_whitespace: bool = True  # JSON is on one line, unless there is a pattern
@@ -157,8 +157,8 @@ class GenerationRequest(Strict):
             given |= {"top_p": 1, "top_k": 1}
         if self.seed is not None:
             given["seed"] = (self.seed + choice) % 2**64
-        scores = {"logprobs": logprobs, "prompt_logprobs": prompt_logprobs}
-        return SamplingParams(**given | scores, max_tokens=max_tokens)
+        given |= {"logprobs": logprobs, "prompt_logprobs": prompt_logprobs}
+        return SamplingParams(**given, max_tokens=max_tokens)
 
 
 class CompletionRequest(GenerationRequest):

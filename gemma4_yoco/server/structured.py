@@ -20,7 +20,7 @@ def answer_rule(request: GenerationRequest, grammar: Grammar) -> tuple[str | Non
     if form and form.type != "text":
         if asked:
             raise ApiError("give response_format or structured_outputs, not both", param)
-        schema = form.json_schema and form.json_schema.schema_
+        schema = form.json_schema.schema_ if form.json_schema else None
         return _json(grammar, schema, outputs, "response_format"), "response_format"
     if len(asked) > 1:
         raise ApiError(f"{param} takes one of json, json_object, regex, choice and grammar", param)
