@@ -4,16 +4,19 @@ Each has an answer for a JAX that lacks it. Import `nnx` from here, since Flax n
 """
 
 from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
 
+from gemma4_yoco.errors import SettingError
+
 if TYPE_CHECKING:
     from flax import nnx
 
-__all__ = ["backends_are_initialized", "delete_unreadable_cache_entries", "nnx"]
+__all__ = ["as_invariant", "backends_are_initialized", "delete_unreadable_cache_entries", "nnx"]
 
 
 def backends_are_initialized() -> bool:
@@ -48,6 +51,30 @@ def delete_unreadable_cache_entries() -> None:
             raise
 
     compilation_cache.get_executable_and_time = read_or_delete
+
+
+def as_invariant(x: jax.Array) -> jax.Array:
+    """`x`, with a type that does not say that it varies over a `shard_map`'s devices.
+
+    That is safe around code with no collectives, whose results are then marked as varying again.
+    """
+    try:
+        primitive = _invariant_primitive()
+    except (ImportError, AttributeError) as error:
+        raise SettingError("on this JAX, call jax.shard_map with check_vma=False") from error
+    return primitive.bind(x)
+
+
+@cache
+def _invariant_primitive() -> Any:
+    from jax.extend.core import Primitive
+    from jax.interpreters import batching, mlir
+
+    primitive, invariant = Primitive("as_invariant"), jax.sharding.ManualAxisType()
+    primitive.def_abstract_eval(lambda x: x.update(manual_axis_type=invariant))
+    mlir.register_lowering(primitive, lambda _, x: [x])
+    batching.defvectorized(primitive)
+    return primitive
 
 
 class _PytreeTypes:

@@ -16,12 +16,11 @@ import jax
 import numpy as np
 from jax import lax
 from jax.experimental import multihost_utils
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
-from jax.sharding import ManualAxisType, Mesh, NamedSharding, Sharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
+from gemma4_yoco.compat import as_invariant
 from gemma4_yoco.errors import SettingError
 from kv_layout import AnyGroup, Group, Pool, offload
 from kv_layout.pages import PageIds, Pages
@@ -164,7 +163,7 @@ def on_callers_mesh[F: Callable[..., Any]](function: F) -> F:
         varying = {axis for t in types for axis in t.manual_axis_type.varying}
         if not varying:
             return body(*args)
-        out = body(*jax.tree.map(_as_invariant.bind, args))
+        out = body(*jax.tree.map(as_invariant, args))
         return lax.pcast(out, tuple(sorted(varying)), to="varying")
 
     return mapped  # type: ignore[return-value]
@@ -192,14 +191,6 @@ def data_parallel[F: Callable[..., Any]](function: F) -> F:
         )(model, *rows)
 
     return mapped  # type: ignore[return-value]
-
-
-# The identity, but its result's type does not say that it varies over a `shard_map`'s devices.
-# That is safe around code with no collectives, whose results are then marked as varying again.
-_as_invariant = Primitive("as_invariant")
-_as_invariant.def_abstract_eval(lambda x: x.update(manual_axis_type=ManualAxisType()))
-mlir.register_lowering(_as_invariant, lambda _, x: [x])
-batching.defvectorized(_as_invariant)
 
 
 def create[T](mesh: Mesh | None, make: Callable[[], T]) -> T:

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import pytest
 from jax._src import compilation_cache, xla_bridge
 
 from gemma4_yoco import compat
@@ -37,3 +38,10 @@ def test_flax_finds_the_parameters_inside_a_pytree():
             self.weights = compat.nnx.data({"a": compat.nnx.Param(1.0)})
 
     assert list(compat.nnx.state(Model())["weights"]) == ["a"]
+
+
+def test_without_custom_primitives_a_shard_map_is_told_what_to_do(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax.interpreters", None)
+    compat._invariant_primitive.cache_clear()
+    with pytest.raises(ValueError, match="check_vma=False"):
+        compat.as_invariant(1)
