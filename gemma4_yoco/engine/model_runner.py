@@ -61,6 +61,8 @@ class ModelRunner:
         configs = repr((model.config, assistant and assistant.config, jax.tree.structure(adapters)))
         disk = ExecutableCache.beside_jax_cache(self._place, configs)
         self.executables = Executables(self._place, self._constants, disk)
+        # An adapter's matmul down and its mask then run while the base's weights are being read.
+        self.executables.concurrent = bool(adapters)
 
     def hidden_programs(self, shape: StepShape) -> list[Program]:
         """From a step's `inputs` to the "states" of its rows, if it has any."""

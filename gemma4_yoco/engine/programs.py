@@ -65,6 +65,7 @@ class Executables:
         self._place, self._fixed, self._disk = place, frozenset(fixed), disk
         self._mesh = place if isinstance(place, Mesh) else None
         self.ready: dict[Key, Executable] = {}
+        self.concurrent = False  # whether independent kernels run side by side
 
     def run(self, program: Program, values: Values) -> Values:
         """Launches a program, after compiling it if it is missing."""
@@ -103,25 +104,25 @@ class Executables:
         static, path = {name: values[name] for name in program.static}, None
 
         def lowered() -> tuple[Callable[[], Compiled], Values]:
-            traced = _jitted(program, self._mesh).trace(*abstract, **static)
+            traced = _jitted(program, self._mesh, self.concurrent).trace(*abstract, **static)
             return partial(_compile, traced.lower(), path), traced.out_info
 
         if self._disk is None:
             return lowered()
         types = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(abstract)]
         name, structure = program.function.__name__, self._key(program, values)[1]
-        path = self._disk.path_of(repr((name, structure, types, static)))
+        path = self._disk.path_of(repr((name, structure, types, static, self.concurrent)))
         return take(path, abstract, otherwise=lambda: lowered()[0]()) or lowered()
 
 
 @cache
-def _jitted(program: Program, mesh: Mesh | None) -> Any:
+def _jitted(program: Program, mesh: Mesh | None, concurrent: bool) -> Any:
     """Shared by all engines, so that they share traces."""
     return jax.jit(
         sharding.per_device(mesh, program.function),
         static_argnames=program.static,
         donate_argnames=program.donates,
-        compiler_options=compiler_options(),
+        compiler_options=compiler_options(concurrent),
     )
 
 

@@ -82,10 +82,12 @@ def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     return call
 
 
-def compiler_options() -> dict[str, Any]:
+def compiler_options(concurrent: bool = False) -> dict[str, Any]:
+    """With `concurrent`, kernels that share no buffer are parallel branches of the CUDA graph."""
     if jax.default_backend() != "gpu":
         return {}
     return {
+        **({"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"} if concurrent else {}),
         # Tuning Triton's matmuls takes most of the compile time, and cuBLAS is as fast on ours.
         "xla_gpu_enable_triton_gemm": False,
         # To time a matmul, XLA copies its operands: 1.3 GiB for E4B's head, in each program that

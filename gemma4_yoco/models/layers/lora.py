@@ -67,7 +67,8 @@ class LoRA:
         own = jnp.where(ids[:, None] == self.owners, down, 0).astype(x.dtype)
         # With rows of zeros for the other splits, cuBLAS adds its result to the base's in place.
         up = xla.matmul(jnp.pad(own, ((0, (splits - 1) * rows), (0, 0))), self.b, partials.dtype)
-        return (lax.collapse(partials, 0, 2) + up).reshape(partials.shape)
+        # XLA would move a gate's GELU into that call too, and then write every column twice.
+        return lax.optimization_barrier(lax.collapse(partials, 0, 2) + up).reshape(partials.shape)
 
 
 def for_batch[Modules](modules: Modules, batch: Batch) -> Modules:
