@@ -151,8 +151,13 @@ def _describe_bodies(app: FastAPI, name: str) -> None:
     """FastAPI does not parse them, since it would do so on the event loop and with no limit."""
     bodies = [body for body, _ in (*_GENERATING.values(), *_TOKENIZING.values())]
     _, schemas = models_json_schema([(b, "validation") for b in bodies], ref_template=_SCHEMAS)
+    chat = schemas["$defs"][ChatRequest.__name__]["properties"]
     for body in bodies:
-        schemas["$defs"][body.__name__]["properties"]["model"] = {"enum": [name]}
+        schema = schemas["$defs"][body.__name__]
+        schema["properties"]["model"] = {"enum": [name]}
+        if passed_on := getattr(body, "AS_IN_CHAT", ()):
+            schema["properties"] |= {key: chat[key] for key in chat if key in passed_on}
+            schema["additionalProperties"] = False
     document = app.openapi()
     document["components"]["schemas"] |= schemas["$defs"]
     app.openapi = lambda: document  # type: ignore[method-assign]

@@ -31,8 +31,9 @@ class MessagesExchange(Translation):
         return self._head | {"content": content, **self._ending(), "usage": self._usage()}
 
     def _on_start(self) -> Events:
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
-        return [{"type": "message_start", "message": self._head | empty}]
+        ending = {"stop_reason": None, "stop_sequence": None}
+        message = self._head | {"content": [], **ending, "usage": self._usage()}
+        return [{"type": "message_start", "message": message}]
 
     def _on_block_start(self, block: Block) -> Events:
         empty = {

@@ -4,7 +4,7 @@ import base64
 import json
 from contextlib import suppress
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -94,6 +94,8 @@ class OutputConfig(Strict):
 
 class CountTokensRequest(Strict, extra="allow"):
     """The fields that make the prompt. Those that chat reads as they are stay as extras."""
+
+    AS_IN_CHAT: ClassVar[set[str]] = _AS_IN_CHAT
 
     model: str | None = None
     messages: Annotated[Items[Turn], Field(min_length=1, examples=[_EXAMPLE])]

@@ -1,7 +1,7 @@
 """A request for a response, and the chat request that means the same."""
 
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -109,6 +109,8 @@ class ReasoningOptions(Generous):
 
 class ResponsesRequest(Strict, extra="allow"):
     """The fields that are translated. Those that chat reads as they are stay as extras."""
+
+    AS_IN_CHAT: ClassVar[set[str]] = _AS_IN_CHAT
 
     model: str | None = None
     input: str | Annotated[Items[Json], Field(min_length=1, examples=[_EXAMPLE])]

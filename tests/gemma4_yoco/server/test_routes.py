@@ -122,6 +122,13 @@ def test_requests_may_use_any_of_the_models_names(serve):
     assert server.client.responses.create(model="b", input="Hi").model == "a"
 
 
+def test_openapi_describes_the_fields_that_are_passed_on_to_chat(server):
+    schemas = server.fetch("/openapi.json").json["components"]["schemas"]
+    top_k = schemas["ChatRequest"]["properties"]["top_k"]
+    for name in ("ResponsesRequest", "MessagesRequest"):
+        assert schemas[name]["properties"]["top_k"] == top_k
+
+
 def test_the_version_is_the_packages(server):
     assert server.fetch("/version").json == {"version": gemma4_yoco.__version__}
 
