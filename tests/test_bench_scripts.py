@@ -7,11 +7,23 @@ from pathlib import Path
 import jax
 import pytest
 
+SCRIPTS = Path(__file__).parents[1] / "scripts" / "bench"
+
 
 @pytest.fixture
 def script(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts" / "bench")
+    monkeypatch.syspath_prepend(SCRIPTS)
     return import_module
+
+
+@pytest.mark.parametrize("name", sorted(file.stem for file in SCRIPTS.glob("*.py")))
+def test_every_script_imports(script, name):
+    try:
+        assert script(name).__doc__
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "triton", "transformers"):
+            raise
+        pytest.skip(f"needs {error.name}")
 
 
 @pytest.mark.parametrize(

@@ -16,15 +16,15 @@ from typing import Any
 import numpy as np
 
 from gemma4_yoco import LLM
-from gemma4_yoco.checkpoint import open_checkpoint
-from gemma4_yoco.llm import tokenizer_of
+from gemma4_yoco.engine.config import EngineArgs, resolve
+from gemma4_yoco.engine.inputs import InputProcessor
 
 LIMIT = 0.02
 
 
 def windows_of(model: str, text: str, count: int, length: int) -> np.ndarray:
     """Spread evenly over the text."""
-    tokenizer = tokenizer_of(open_checkpoint(model))
+    tokenizer = InputProcessor.of(resolve(EngineArgs(model))).tokenizer
     if tokenizer is None:
         sys.exit(f"{model} has no tokenizer")
     ids = np.array(tokenizer.encode(text))

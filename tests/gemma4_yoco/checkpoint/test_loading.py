@@ -205,7 +205,7 @@ def test_a_broken_index_is_named(folder, assert_refused, content):
     "model", ["", "./absent", "../absent", "~/absent/x", "a/b/c", "a/config.json", Path("a/b")]
 )
 def test_a_path_that_does_not_exist_never_reaches_the_hub(model, monkeypatch):
-    monkeypatch.setattr(source.hub.Snapshot, "fetch", pytest.fail)
+    monkeypatch.setattr(source.Snapshot, "fetch", pytest.fail)
     with pytest.raises(CheckpointError, match="does not exist"):
         open_checkpoint(model)
 

@@ -7,7 +7,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from gemma4_yoco import LLM
-from gemma4_yoco.engine.model_runner import ModelRunner
+from gemma4_yoco.engine.batching import Kind
+from gemma4_yoco.engine.generation import GenerateTask
 from gemma4_yoco.engine.output import Completion
 from gemma4_yoco.evals.engines import Engines
 from gemma4_yoco.evals.parity.baselines import Trace
@@ -49,14 +50,14 @@ def test_transformers_can_be_the_baseline(run, prompts):
 
 @pytest.mark.slow
 def test_a_fault_is_named_and_sets_the_exit_status(run, prompts, monkeypatch):
-    decode = ModelRunner.decode
+    launch = GenerateTask.launch
 
-    def forgetful(self, *args):
-        if self.fast_prefill and not self.rehearsing:
-            self.cache = jax.tree.map(jnp.zeros_like, self.cache)
-        return decode(self, *args)
+    def forgetful(self, runner, step):
+        if runner.fast_prefill and step.shape.kind is Kind.DECODE:
+            runner.cache = jax.tree.map(jnp.zeros_like, runner.cache)
+        return launch(self, runner, step)
 
-    monkeypatch.setattr(ModelRunner, "decode", forgetful)
+    monkeypatch.setattr(GenerateTask, "launch", forgetful)
     result = run("parity", *prompts, "--kv-layout", "page-major")
     _, fast, full, total = result.out.split("\n\n")
     assert result.status == 3 and "faults: 2" in total
