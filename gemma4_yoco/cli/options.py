@@ -102,6 +102,14 @@ class EngineOptions(MemoryOptions):
     override_generation_config: Annotated[
         Any, _option("Sampling defaults, as a JSON object.", parser=json.loads, metavar="JSON")
     ] = None
+    lora_modules: Annotated[
+        Any,
+        _option(
+            "For serve: adapters that requests pick by name.",
+            parser=json.loads,
+            metavar="NAME=PATH...",
+        ),
+    ] = None
 
     @cached_property
     def config(self) -> "EngineConfig":

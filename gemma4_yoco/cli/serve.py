@@ -45,6 +45,8 @@ def serve(
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs. vLLM's and SGLang's flags work too."""
     name, *other_names = served_model_name or [""]
+    if taken := {name or engine.model, *other_names} & set(engine.lora_modules or ()):
+        raise SettingError(f"{min(taken)} names both the model and an adapter")
     settings = Settings(
         served_model_name=name or None,
         other_model_names=tuple(other_names),

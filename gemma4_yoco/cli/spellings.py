@@ -1,6 +1,7 @@
 """Rewrite a command line of vLLM's or SGLang's into our own flags, before Typer reads it."""
 
 import json
+import re
 from collections import deque
 from contextlib import suppress
 from dataclasses import fields
@@ -14,6 +15,7 @@ from gemma4_yoco.cli.output import note
 from gemma4_yoco.errors import SettingError
 
 _ENGINE_OPTIONS = {field.name for field in fields(EngineOptions)}
+_ADAPTERS = ("lora_modules", "lora_paths")  # each takes one entry or several
 
 
 class EngineCommand(TyperCommand):
@@ -22,6 +24,8 @@ class EngineCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         given, others = self._split(deque(args))
         settings = translate(given, ENGINE, note, _flag)
+        if "lora_modules" in settings and not isinstance(self, ServeCommand):
+            raise SettingError("--lora-modules is for serve; here, give the adapter as --model")
         flags = [self._written(key, value) for key, value in settings.items() if value is not None]
         return super().parse_args(ctx, [*filter(None, flags), *others])
 
@@ -52,6 +56,12 @@ class EngineCommand(TyperCommand):
                 given[name] = is_on
             elif not (equals or args):
                 raise SettingError(f"{head} needs a value")
+            elif name in _ADAPTERS:
+                if key:
+                    raise SettingError(f"{flag} takes name=path, and has no keys")
+                given.setdefault(name, []).append(value if equals else args.popleft())
+                while args and re.match(r"[^-].*=|\s*{", args[0]):
+                    given[name].append(args.popleft())
             else:
                 value = value if equals else args.popleft()
                 given[name] = _with_key(given.get(name), key, value) if key else value

@@ -58,8 +58,10 @@ _TOKENIZING: dict[str, tuple[type[BaseModel], Callable[[Served, Json], Json]]] =
 def create_app(engine: AsyncEngine, settings: Settings) -> FastAPI:
     served, metrics = _served(engine, settings), Metrics(engine)
     dispatcher = Dispatcher(engine, metrics, settings.max_queue)
-    card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "local"}
+    card = {"object": "model", "created": int(time.time()), "owned_by": "local"}
     card |= {"max_model_len": served.max_model_len, "vocab_size": served.vocab_size}
+    cards = {name: card | {"id": name} for name in (served.name, *served.other_names)}
+    cards |= {name: card | {"id": name, "parent": served.name} for name in served.loras}
 
     async def check_key(request: Request) -> None:
         if settings.api_key and not _has_key(request, settings.api_key):
@@ -84,12 +86,12 @@ def create_app(engine: AsyncEngine, settings: Settings) -> FastAPI:
 
     @keyed.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [card, *(card | {"id": n} for n in served.other_names)]}
+        return {"object": "list", "data": list(cards.values())}
 
     @keyed.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
         served.check_name(name)
-        return card | {"id": name}
+        return cards[name]
 
     @keyed.get("/metrics", response_class=Response)
     async def prometheus() -> Response:
@@ -105,7 +107,7 @@ def create_app(engine: AsyncEngine, settings: Settings) -> FastAPI:
     app.add_exception_handler(HTTPException, _no_such_route)
     if origins := settings.allowed_origins:
         app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
-    _describe_bodies(app, served.name)
+    _describe_bodies(app, [served.name, *served.loras])
     app.state.dispatcher = dispatcher
     return app
 
@@ -139,6 +141,7 @@ def _served(engine: AsyncEngine, settings: Settings) -> Served:
         engine.max_model_len,
         settings.max_queue,
         other_names=settings.other_model_names,
+        loras=engine.loras,
     )
 
 
@@ -147,14 +150,14 @@ def _takes(body: type) -> Json:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-def _describe_bodies(app: FastAPI, name: str) -> None:
+def _describe_bodies(app: FastAPI, names: list[str]) -> None:
     """FastAPI does not parse them, since it would do so on the event loop and with no limit."""
     bodies = [body for body, _ in (*_GENERATING.values(), *_TOKENIZING.values())]
     _, schemas = models_json_schema([(b, "validation") for b in bodies], ref_template=_SCHEMAS)
     chat = schemas["$defs"][ChatRequest.__name__]["properties"]
     for body in bodies:
         schema = schemas["$defs"][body.__name__]
-        schema["properties"]["model"] = {"enum": [name]}
+        schema["properties"]["model"] = {"enum": names}
         if passed_on := getattr(body, "AS_IN_CHAT", ()):
             schema["properties"] |= {key: chat[key] for key in chat if key in passed_on}
             schema["additionalProperties"] = False

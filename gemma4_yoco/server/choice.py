@@ -43,6 +43,7 @@ class Choice:
     stream: TextStream
     constraint: Constraint | None = None
     cache_salt: str | None = None
+    lora: str | None = None
     empty: bool = False  # for max_tokens=0: the engine's one token is dropped
     call_reader: CallReader | None = None
     eos_ids: Sequence[int] = ()  # the stop ids with which the model ends its turn

@@ -109,7 +109,7 @@ class Ticket:
         self._choices, self._places = choices, len(choices)
         for index, choice in enumerate(choices):
             request = Request(
-                Prompt(np.array(choice.prompt), choice.cache_salt),
+                Prompt(np.array(choice.prompt), choice.cache_salt, choice.lora),
                 choice.params,
                 partial(self._post_token, index),
                 on_error=partial(dispatcher.post, self),

@@ -32,10 +32,11 @@ class Served:
     max_model_len: int
     max_sequences: int  # that the server holds at once
     other_names: tuple[str, ...] = ()  # which requests may use too
+    loras: tuple[str, ...] = ()  # a request picks an adapter by giving its name as the model
 
     def check_name(self, name: str | None) -> None:
-        if name not in (None, self.name, *self.other_names):
-            message = f"the model here is {self.name}, not {name!r}"
+        if name not in (None, self.name, *self.other_names, *self.loras):
+            message = f"the model here is {' or '.join((self.name, *self.loras))}, not {name!r}"
             raise ApiError(message, "model", status=404, code="model_not_found")
 
     def encode(self, text: str, encode: Callable[[str], list[int]], param: str) -> list[int]:
@@ -77,6 +78,8 @@ class Job(ABC):
             )
         self.choices: list[Choice] = []  # `n` for each prompt
         self.streamed = request.stream
+        self._lora = request.model if request.model in served.loras else None
+        self.model_name = self._lora or served.name
         self._served, self._request = served, request
         self._bad_words = endings_of(request.bad_words, served.tokenizer)
         self._with_usage = request.stream_options.include_usage
@@ -156,7 +159,7 @@ class Job(ABC):
             include_stop=self._request.include_stop_str_in_output,
         )
         choice = Choice(prompt, params, stream, self._own_constraint(constraint, prompt))
-        choice.cache_salt = self._request.cache_salt
+        choice.cache_salt, choice.lora = self._request.cache_salt, self._lora
         choice.eos_ids = self._served.vocabulary.stop_ids
         self.choices.append(choice)
         return choice
@@ -193,7 +196,7 @@ class Job(ABC):
 
     def _frame(self, kind: str, choices: list[Json]) -> Json:
         head = {"id": self._id, "object": kind, "created": self._created}
-        return head | {"model": self._served.name, "choices": choices}
+        return head | {"model": self.model_name, "choices": choices}
 
     def _usage(self) -> Json:
         firsts = self.choices[:: self._request.n]  # a prompt counts once, whatever `n`

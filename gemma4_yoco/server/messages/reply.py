@@ -24,7 +24,7 @@ class MessagesExchange(Translation):
         self._max_tokens = request.max_tokens
         self._hides_thoughts = bool(request.thinking and request.thinking.display == "omitted")
         head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant"}
-        self._head = head | {"model": served.name}
+        self._head = head | {"model": job.model_name}
 
     def _result(self) -> Json:
         content = [block for block in map(self._content, self.blocks) if block]

@@ -30,7 +30,7 @@ class ResponsesExchange(Translation):
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": served.name,
+            "model": job.model_name,
             "status": "in_progress",
             "output": [],
             "store": False,

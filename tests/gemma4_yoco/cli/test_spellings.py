@@ -72,6 +72,11 @@ def serve(monkeypatch, capsys):
             """m --speculative-config '{"model": "a", "num_speculative_tokens": 2}'""",
             {"draft": "a", "num_draft_tokens": 2},
         ),
+        ("--lora-modules a=x b=y=z m", {"lora_modules": {"a": "x", "b": "y=z"}}),
+        (
+            """m --lora-modules '{"name": "a", "path": "x"}' b=y --lora_modules=c=z""",
+            {"lora_modules": {"a": "x", "b": "y", "c": "z"}},
+        ),
         ("m --speculative-config.method ngram", {"draft": "ngram"}),
         (
             "m --speculative-algorithm NEXTN --speculative-draft-model-path a "
@@ -113,6 +118,8 @@ def test_a_flag_that_is_not_followed_to_the_letter_gets_a_note(serve, line, sett
     [
         ("m --pipeline-parallel-size 2", "cannot be '2': use --tensor-parallel"),
         ("m --lora-modules a", "name=path"),
+        ("m --lora-paths a=x a=y", "a is there twice"),
+        ("m --lora-modules m=x", "both the model and an adapter"),
         ("m --ssl-keyfile key.pem", "reverse proxy"),
         ("--config a.yaml", "settings as flags"),
         ("m --kv-cache-dtype fp8_e5m2", "use auto or fp8"),
@@ -161,6 +168,11 @@ def test_a_commands_own_flags_and_values_are_left_alone(run):
     [first], [second] = (run("generate", *flags, "--", "--dp").records for _ in range(2))
     assert first["token_ids"] == second["token_ids"] and len(first["token_ids"]) == 2
     assert len(first["prompt_token_ids"]) == 1 + len("--dp")
+
+
+def test_only_a_server_takes_adapters_by_name(capsys):
+    assert main(["generate", "--model", "m", "--lora-modules", "a=x"]) == 1
+    assert "give the adapter as --model" in capsys.readouterr().err
 
 
 def test_the_page_on_moving_names_every_flag(request):

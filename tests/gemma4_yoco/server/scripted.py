@@ -27,7 +27,7 @@ def allowed(mask):
 class Scripted:
     """Says `script` and then a stop id. Where a mask forbids that, it takes } or the lowest id."""
 
-    name, max_model_len = "scripted", 2048
+    name, max_model_len, loras = "scripted", 2048, ()
     defaults = GenerationDefaults(stop_ids=(EOS,))
 
     def __init__(self, tokenizer, vocab_size=300):
@@ -42,6 +42,7 @@ class Scripted:
 
     def submit(self, request):
         params_for(1, request.params, self.defaults, self.vocab_size)
+        request.lora = request.prompt.lora
         request.cache_salt, request.prompt = (
             request.prompt.cache_salt,
             request.prompt.token_ids.tolist(),
