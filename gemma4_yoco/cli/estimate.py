@@ -1,14 +1,22 @@
 """The numbers behind `plan`, from the config that an engine would have."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jax.typing import DTypeLike
 
 from gemma4_yoco.cli.options import MemoryOptions
 from gemma4_yoco.engine import memory
 from gemma4_yoco.engine.config import EngineArgs, EngineConfig, resolve
 from gemma4_yoco.errors import SettingError
+from gemma4_yoco.models.config import ModelConfig
+from gemma4_yoco.models.partition import check_divides
+from gemma4_yoco.models.registry import weight_bytes
 from gemma4_yoco.runtime import device
 from gemma4_yoco.runtime.device import Device
 from kv_layout import StateGroup
+
+_MOST_DEVICES = 8  # to advise: the commands run on one host
 
 
 @dataclass(frozen=True)
@@ -79,18 +87,43 @@ def estimate(options: MemoryOptions, gpu_bytes: int | None) -> Estimate:
 
 
 def _advice(config: EngineConfig, longest: int) -> list[str]:
-    """The changes that would each make more room, or need less."""
-    args, has_pools = config.args, config.kv_cache_bytes > 0
-    is_automatic = args.kv_cache_bytes is None and not config.device.is_cpu
+    """The changes that would each let a longer sequence fit, or ask for a shorter one."""
+    args, model, card = config.args, config.checkpoint.config, config.device
+    count: Any = args.tensor_parallel
+    has_pools = config.kv_cache_bytes > 0
     has_windows = any(group.window for group in config.geometry.groups)
+    is_automatic = args.kv_cache_bytes is None
+
+    def grows_pools(
+        model: ModelConfig = model,
+        dtype: DTypeLike = config.dtype,
+        count: int = count,
+        card: Device = card,
+    ) -> bool:
+        left = memory.default_cache_bytes(card, weight_bytes(model, dtype, count))
+        return is_automatic and left > config.kv_cache_bytes
+
+    share = args.gpu_memory_utilization or device.GPU_MEMORY_UTILIZATION
+    whole_card = card if card.is_cpu else replace(card, free_bytes=int(card.free_bytes / share))
+    splits = (n for n in range(count + 1, _MOST_DEVICES + 1) if _divides(model, n))
+    split = next((n for n in splits if has_pools or grows_pools(count=n)), None)
     options = {
         f"--max-model-len {longest}": longest > 1,
         "a lower --max-batch-tokens": has_pools and has_windows,
         "--kv-dtype fp8": has_pools and not args.kv_dtype,
-        "a higher --kv-cache-bytes": has_pools and not is_automatic,
-        "a higher --gpu-memory-utilization": is_automatic and args.gpu_memory_utilization != 1,
-        "--dtype bfloat16": config.dtype.name == "float32",
-        "--quantization fp8": not config.checkpoint.config.quantization,
-        "a higher --tensor-parallel": True,
+        "a higher --kv-cache-bytes": has_pools and (card.is_cpu or not is_automatic),
+        "a higher --gpu-memory-utilization": grows_pools(card=whole_card),
+        "--dtype bfloat16": config.dtype.name == "float32"
+        and (has_pools or grows_pools(dtype="bfloat16")),
+        "--quantization fp8": grows_pools(replace(model, quantization="fp8")),
+        f"--tensor-parallel {split}": split is not None,
     }
-    return [option for option, helps in options.items() if helps]
+    return [option for option, helps in options.items() if helps] or ["more memory"]
+
+
+def _divides(model: ModelConfig, devices: int) -> bool:
+    try:
+        check_divides(model, devices)
+    except SettingError:
+        return False
+    return True

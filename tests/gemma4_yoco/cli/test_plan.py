@@ -53,7 +53,7 @@ def test_weight_bytes_are_those_of_the_loaded_model(run, name):
 
 
 def test_a_model_that_does_not_fit_still_gets_its_plan(run):
-    result = run("plan", "--memory", "8GiB", model=E4B)
+    result = run("plan", "--memory", "12GiB", model=E4B)
     assert result.status == 0
     assert all(
         text in result.out
@@ -87,3 +87,26 @@ def test_advice_names_the_length_that_fits_and_following_it_makes_one_fit(run):
     assert (advised["sequences"], advised["advice"]) == (1, [])
     [smaller] = run(*command, "--gpu-memory-utilization", 0.75).records
     assert smaller["longest_sequence"] < 2048
+
+
+@pytest.mark.parametrize(
+    ("budget", "advice"),
+    [
+        ("24GiB", ["--tensor-parallel 4"]),  # 29.9 GiB in FP8, and 28.6 on each of two
+        ("40GiB", ["--quantization fp8", "--tensor-parallel 2"]),
+        (
+            "60GiB",
+            ["a higher --gpu-memory-utilization", "--quantization fp8", "--tensor-parallel 2"],
+        ),
+        ("1GiB", ["more memory"]),
+    ],
+)
+def test_where_the_weights_do_not_fit_only_what_makes_room_is_advised(run, budget, advice):
+    [plan] = run("plan", "--memory", budget, "--json", model="random:gemma-4-31B").records
+    assert plan["advice"] == advice
+
+
+def test_smaller_weights_are_not_advised_for_pools_of_a_given_size(run):
+    [plan] = run("plan", "--kv-cache-bytes", "1GiB", "--json", model=E4B).records
+    assert "a higher --kv-cache-bytes" in plan["advice"]
+    assert "--quantization fp8" not in plan["advice"]
