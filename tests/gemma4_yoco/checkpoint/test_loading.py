@@ -210,6 +210,12 @@ def test_a_path_that_does_not_exist_never_reaches_the_hub(model, monkeypatch):
         open_checkpoint(model)
 
 
+def test_an_adapters_weights_without_its_config_are_not_ignored(folder):
+    (folder / "adapter_model.safetensors").touch()
+    with pytest.raises(CheckpointError, match=r"but no adapter_config\.json"):
+        open_checkpoint(folder)
+
+
 def test_a_weights_file_or_an_empty_folder_is_not_a_checkpoint(tmp_path):
     with pytest.raises(CheckpointError, match="give the folder"):
         open_checkpoint(GEMMA / "model.safetensors")
