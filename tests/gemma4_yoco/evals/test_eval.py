@@ -7,11 +7,15 @@ import numpy as np
 import pytest
 
 from gemma4_yoco.bench import plots
-from gemma4_yoco.errors import InputError
+from gemma4_yoco.checkpoint import open_checkpoint
+from gemma4_yoco.errors import InputError, SettingError
+from gemma4_yoco.evals.engines import Engines
 from gemma4_yoco.evals.journal import open_journal
 from gemma4_yoco.evals.mmlu import MMLU
 from gemma4_yoco.evals.summary import summarize
-from tests.gemma4_yoco.evals.conftest import SAMPLES
+from gemma4_yoco.models.registry import weight_bytes
+from gemma4_yoco.runtime import device
+from tests.gemma4_yoco.evals.conftest import ENGINE, MODEL, SAMPLES
 
 TOKENIZER = ("--tokenizer", SAMPLES / "tokenizer")
 ON_MMLU = ("eval mmlu", "--data", SAMPLES / "mmlu", *TOKENIZER)
@@ -156,3 +160,14 @@ def test_intervals_and_the_paired_test_have_their_textbook_values():
     assert (other["gained"], other["lost"]) == (1, 9)
     assert other["p_value"] == pytest.approx(2 * (1 + 10) / 2**10)
     assert [flip["id"] for flip in other["flipped"]] == [str(i) for i in range(72, 82)]
+
+
+def test_a_split_model_is_charged_only_its_shard_on_each_device(monkeypatch):
+    whole = weight_bytes(open_checkpoint(MODEL).config, "float32", 1)
+    monkeypatch.setattr(device, "host_bytes", lambda: whole)
+    arguments = {"model": MODEL, **ENGINE, "max_model_len": 16}
+    with pytest.raises(SettingError, match="the weights take"):
+        Engines(arguments).config.check()
+    engines = Engines(arguments | {"tensor_parallel": 2})
+    [llm] = engines.load([engines.chosen], 16).values()
+    assert llm.model.mesh.size == 2
