@@ -73,7 +73,7 @@ class HostTier:
         return block, place
 
     def save(self, group: str, idle: Iterator[tuple[int, Key]], count: int) -> list[Offload]:
-        """Plans the offload of the first `count` idle pages, but for those that it has."""
+        """Plans the offload of the first `count` idle pages, except those on the host already."""
         size = self.block_pages[group]
         new = [(page, key) for page, key in islice(idle, count) if not self.has(group, key)]
         new += islice((each for each in idle if not self.has(group, each[1])), -len(new) % size)

@@ -85,9 +85,9 @@ class PrefixAllocator(Allocator):
         return hit * self.geometry.page_size
 
     def is_being_computed(self, sequence: Hashable, tokens: int, by: Iterable[Hashable]) -> bool:
-        """Whether one of these others will publish so many tokens past a sequence's match.
+        """Whether a sequence in `by` is still computing the `tokens` that follow this one's hit.
 
-        If it has fewer whole pages left, it is about all of those.
+        If this prompt has fewer tokens left in whole pages, only those count.
         """
         trail = self._trails[sequence]
         end = min(trail.hit + -(-tokens // self.geometry.page_size), trail.marks[-1])
@@ -98,13 +98,13 @@ class PrefixAllocator(Allocator):
         )
 
     def shared_pages(self, sequence: Hashable, group: str) -> int:
-        """How many of the pages that it matched cost nothing, since others hold them anyway."""
+        """How many pages of a sequence's hit other sequences hold, so that they take no room."""
         trail = self._trails[sequence]
         keys = trail.keys[: trail.hit] if group in self._globals else []
         return sum(map(self._page_pools[group].is_held, keys))
 
     def resume(self, sequence: Hashable) -> None:
-        """Gives a sequence what it has just matched. The pools must have room for that."""
+        """Gives a sequence the pages of its prefix hit. The pools must have room for them."""
         trail = self._trails[sequence]
         trail.published, held = trail.hit, self._held.setdefault(sequence, self._nothing())
         if not trail.hit:
@@ -153,7 +153,7 @@ class PrefixAllocator(Allocator):
         trail.published = whole
 
     def adopt(self, sequence: Hashable, tokens: Tokens, lora: str | None = None) -> None:
-        """Gives a sequence fresh pages in place of those it would match. Fill them at once."""
+        """Allocates and publishes pages for a loaded prefix. The caller must fill them at once."""
         trail = self._trails[sequence] = _Trail(_root(None, lora))
         trail.published = trail.hit = len(self._keys(trail, tokens))
         held = self._held[sequence] = self._nothing()
@@ -166,12 +166,12 @@ class PrefixAllocator(Allocator):
                 self._page_pools[name].publish(page, key)
 
     def drain(self) -> list[Transfer]:
-        """The transfers that have collected."""
+        """Returns the pending transfers, and forgets them."""
         transfers, self._transfers = self._transfers, []
         return transfers
 
     def idle_transfers(self) -> list[Transfer]:
-        """One of each kind that it can ask for, moving nothing, to compile them ahead."""
+        """An empty transfer of each kind, with which to precompile their programs."""
         transfers: list[Transfer] = [Move(name, NO_PAGE, NO_PAGE) for name in self._states]
         for name, size in self.host.block_pages.items() if self.host else ():
             block, nowhere = Block(name, ()), padded_ids((), size)
@@ -201,7 +201,7 @@ class PrefixAllocator(Allocator):
         return on_host or self._page_pools[group].find(key) is not None
 
     def _last_gap(self, keys: list[Key], hit: int) -> int | None:
-        """A page that is missing for this hit, and so for any that ends beyond that page."""
+        """A missing window page or state snapshot that rules out a hit of `hit` pages."""
         for name in (*self._states, *self._windows):
             for page in reversed(self._needed(name, hit)):
                 if not self._has(name, keys[page]):
@@ -209,7 +209,7 @@ class PrefixAllocator(Allocator):
         return None
 
     def _secure(self, group: str, keys: list[Key]) -> dict[Key, int | tuple]:
-        """Each key's page, now held, or else its place on the host."""
+        """Pins each key's page against eviction, or else finds its place in the host tier."""
         page_pool, places = self._page_pools[group], dict[Key, int | tuple]()
         for key in keys:
             if (page := page_pool.find(key)) is not None:

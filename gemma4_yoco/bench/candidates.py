@@ -78,7 +78,7 @@ def compiled_transformers(model: Any, max_len: int) -> Candidate:
 
     @functools.cache
     def cache_for(batch: int) -> Any:
-        """With a new cache, the graphs would be recorded again."""
+        """A reused static cache, since a new one would record the CUDA graphs again."""
         return peer.StaticCache(model.config, max_len)
 
     @torch.no_grad()

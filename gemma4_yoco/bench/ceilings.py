@@ -27,7 +27,7 @@ def seconds_per_call(call: Callable[[], Any], calls: int, rounds: int = 3) -> fl
 
 
 def measure_ceilings(side: int = 8192) -> Ceilings:
-    """Needs a little over 4 GiB: XLA tunes the sum on a copy of its input."""
+    """Times a matmul and a sum. It needs over 4 GiB: XLA tunes the sum on a copy of its input."""
     # Random, because a GPU multiplies zeros faster.
     matrix = jax.random.normal(jax.random.key(0), (side, side), jnp.bfloat16)
     stack = jnp.tile(matrix, (16, 1))

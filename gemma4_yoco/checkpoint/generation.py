@@ -103,7 +103,7 @@ def _tokenizer_stops(tokenizer: Fields) -> set[int]:
 
 
 def _added_tokens(file: Path) -> dict[int, Mapping[str, Any]]:
-    """Parses that list alone: the vocabulary after it would take a second."""
+    """tokenizer.json's added tokens by id. It skips the vocabulary, which takes a second."""
     try:
         text = file.read_text(encoding="utf-8-sig")
         start = _ADDED_TOKENS.search(text)

@@ -75,7 +75,7 @@ class Snapshot:
 
 
 def _small_files(repo: str, revision: str) -> Path:
-    """Their folder: of the revision's commit on the hub or, failing that, in the cache."""
+    """Downloads all but the weights, and returns their folder. Offline, it uses the cache."""
 
     def download(revision: str | None, *, offline: bool) -> Path:
         folder = huggingface_hub.snapshot_download(

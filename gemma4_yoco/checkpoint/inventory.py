@@ -75,7 +75,7 @@ def text_name(name: str) -> str:
 
 
 def is_shared_kv(name: str, config: ModelConfig) -> bool:
-    """Published files carry these on shared layers, which read their donor's keys and values."""
+    """Whether this is a shared layer's K or V tensor, which published files carry unused."""
     kv_weight = _KV_WEIGHT.fullmatch(name)
     return kv_weight is not None and config.kv_layers <= int(kv_weight[1]) < len(config.layers)
 

@@ -148,7 +148,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def _assistant(target: str, head: dict[str, Any], **text: Any) -> dict[str, Any]:
-    """Its keys and values are the target's, so their shapes are too."""
+    """An assistant's config. It reads the target's keys and values, and so has their shapes."""
     shared = {k: v for k, v in PRESETS[target].items() if re.search("head|window|vocab|k_eq_v", k)}
     own = {"num_hidden_layers": 4, "layer_types": _layer_types(4, global_every=4)}
     return {

@@ -43,14 +43,14 @@ class AsyncEngine:
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
 
     def warm_up(self) -> None:
-        """After this, no request compiles anything."""
+        """Precompiles every program, so that no request waits for a compilation."""
         self._engine.warm_up(self._task)
 
     def start(self) -> None:
         self._thread.start()
 
     def stop(self) -> None:
-        """Requests that are still there get an error."""
+        """Ends the engine's thread. Unfinished requests get an error."""
         with self._changed:
             self._stopping = True
             self._changed.notify()

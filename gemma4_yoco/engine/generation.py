@@ -41,7 +41,7 @@ class _Job:
 
 
 class _Results(NamedTuple):
-    """One step's, on the host."""
+    """One step's sampled tokens and log-probabilities, on the host."""
 
     tokens: list[list[int]]  # by output: one, or with drafts k + 1
     logprobs: list[list[float]]
@@ -161,7 +161,7 @@ class GenerateTask:
         return {name: values[name] for name in ("by_step", "sampled", "given") if name in values}
 
     def _needs_sampler(self, slots: Slots) -> bool:
-        """Whether the likeliest tokens, which the head has found, will not do."""
+        """Whether any request needs more than the greedy token that the head has found."""
         sampling, has_processors, _, wants_top = self._settings
         columns = sampling.temperature, has_processors, wants_top
         return bool(sampling.suppressed) or any(column[slots].any() for column in columns)
@@ -179,7 +179,7 @@ class GenerateTask:
         return jax.tree.map(itemgetter(slots), self._settings)
 
     def _slot_inputs(self, sequence: Sequence | None) -> Values:
-        """For `fill_slot`. With no sequence, only their shapes count."""
+        """The inputs of `fill_slot`. With no sequence they are placeholders, to precompile."""
         slot, tokens = self._spare, np.zeros(0, np.int32)
         processors = LogitsProcessors.of(SamplingParams(), 0, ())
         if sequence is not None:

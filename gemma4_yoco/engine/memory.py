@@ -75,13 +75,13 @@ def check_host_tier(geometry: Geometry, size: int, devices: int) -> None:
 
 
 def default_cache_bytes(device: Device, weights: int) -> int:
-    """Of what the weights leave: all but the workspace, and at least half. 1 GiB on a CPU."""
+    """The free memory less weights and workspace, which takes at most half. 1 GiB on a CPU."""
     left = max(device.free_bytes - weights, 0)
     return min(left // 2, GIB) if device.is_cpu else max(left - WORKSPACE_BYTES, left // 2)
 
 
 def pages_needed(geometry: Geometry, group: AnyGroup, length: int, seqs: int, step: int) -> int:
-    """For `seqs` sequences of `length` tokens, which prefill `step` tokens at a time in all."""
+    """A group's pages for `seqs` sequences of `length` tokens, in steps of `step` tokens."""
     prefilling = min(-(-step // length), seqs)
     decoding = (seqs - prefilling) * geometry.pages_held(group, length)
     return prefilling * geometry.pages_held(group, length, step) + decoding
@@ -99,7 +99,7 @@ def pool_bytes(geometry: Geometry, pages: dict[str, int]) -> int:
 
 
 def longest_sequence(geometry: Geometry, budget: int, most: int, step: int) -> int:
-    """The longest, up to `most`, that `budget` bytes hold alone while it prefills in such steps."""
+    """The longest sequence, up to `most`, that fits `budget` bytes in steps of `step` tokens."""
     lengths = range(1, most + 1)
     return bisect.bisect_right(lengths, budget, key=lambda n: bytes_needed(geometry, n, 1, step))
 

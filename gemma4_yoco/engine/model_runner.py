@@ -123,7 +123,7 @@ class ModelRunner:
 
     @property
     def lost(self) -> bool:
-        """An interrupt can fall between donating an array and keeping the new one."""
+        """Whether an interrupted launch has donated an array without keeping its successor."""
         arrays = jax.tree.leaves((self.cache, self.token_state, self.processors))
         return any(array.is_deleted() for array in arrays)
 

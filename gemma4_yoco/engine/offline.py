@@ -37,7 +37,7 @@ def complete(
     collectors, failures = list[Collector](), dict[int, NonFiniteError]()
 
     def make_collectors() -> None:
-        """Each reads its whole prompt in Python, which the device need not wait for."""
+        """Runs after the first launch, since a collector reads its whole prompt in Python."""
         for i, own in choices:
             ids = prompts[i].token_ids.tolist()
             collectors.append(Collector(ids, own, tokenizer, on_text and partial(on_text, i)))

@@ -117,7 +117,7 @@ class Executables:
 
 @cache
 def _jitted(program: Program, mesh: Mesh | None, concurrent: bool) -> Any:
-    """Shared by all engines, so that they share traces."""
+    """A program under `jax.jit`, cached so that all engines share its traces."""
     return jax.jit(
         sharding.per_device(mesh, program.function),
         static_argnames=program.static,

@@ -94,7 +94,7 @@ class Scheduler:
         return step
 
     def confirm(self, sequence: Sequence, accepted: int) -> None:
-        """Takes in how many of a step's drafts were right."""
+        """Advances a sequence by the number of a step's drafts that were accepted."""
         sequence.num_computed += accepted
         sequence.drafts -= self._limits.draft_tokens
         if not sequence.has_grammar:  # whose drafts are never verified
@@ -116,7 +116,7 @@ class Scheduler:
         self.allocator.free(sequence)
 
     def preview(self) -> Iterator[StepShape]:
-        """A guess at the shapes to come: none stops early, and the prefix cache has nothing."""
+        """The coming steps' shapes, assuming no early stop and no prefix hit, to precompile."""
         twin = Scheduler(self._geometry, replace(self._limits, prefix_cache=False))
         twin.always_mixed, twin.max_rows = self.always_mixed, self.max_rows
         for sequence in self.running:

@@ -51,7 +51,7 @@ class Sequence:
         self.next_row, self.num_tokens = self.num_tokens, self.num_tokens + 1
 
     def remainder(self) -> Self:
-        """A new sequence whose steps have the shapes that are left of this one's."""
+        """A placeholder sequence with this one's remaining lengths, to preview step shapes."""
         done = min(self.num_computed, self.length - 1)
         prompt = np.zeros(max(self.prefill_to - done, 1), np.int32)
         rest = type(self)(prompt, max(self.next_row - done, 0), self.length - done)

@@ -81,7 +81,7 @@ class Engines:
 
 
 def _weights(checkpoint: Checkpoint) -> Any:
-    """Enough to notice other weights under the same name, without reading gigabytes."""
+    """Identifies the weights by their commit, or by file sizes and dates, without reading them."""
     if checkpoint.merges:
         base, adapter = checkpoint.merges
         return {"base": _weights(base), "adapter": adapter.fingerprinter()()}

@@ -20,13 +20,13 @@ class PackedInputs[Contents]:
 
     @staticmethod
     def of[Tree](tree: Tree) -> "PackedInputs[Tree]":
-        """On the host, of a pytree of 32-bit NumPy arrays."""
+        """Packs a pytree of 32-bit NumPy arrays, on the host."""
         arrays, structure = jax.tree.flatten(tree)
         words: Any = np.concatenate([array.reshape(-1).view(np.int32) for array in arrays])
         return PackedInputs(words, structure, tuple((array.shape, array.dtype) for array in arrays))
 
     def unpack(self) -> Contents:
-        """Inside a program."""
+        """The original pytree, inside a jitted program."""
         ends = list(accumulate(math.prod(shape) for shape, _ in self.leaves))
         pieces = zip(jnp.split(self.words, ends[:-1]), self.leaves, strict=True)
         arrays = [words.view(dtype).reshape(shape) for words, (shape, dtype) in pieces]

@@ -32,7 +32,7 @@ class GenerationDefaults:
     min_p: float | None = None
 
     def overridden(self, settings: Mapping[str, Any]) -> Self:
-        """With a user's sampling settings. None takes the authors' away."""
+        """These defaults with a user's sampling settings in place. None unsets one."""
         if unknown := [name for name in settings if name not in _NEUTRAL]:
             _refuse("a key of override_generation_config", " or ".join(_NEUTRAL), unknown[0])
         checked = SamplingParams(**settings)
@@ -153,7 +153,7 @@ def _number(name: str, value: Any, low: float, high: float) -> float:
 
 
 def _biases(value: Any) -> dict[int, float] | None:
-    """JSON's keys are strings, so a token id may be one."""
+    """A checked `logit_bias`. A token id may be a string, as JSON's keys are."""
     if value is None:
         return None
     if not isinstance(value, Mapping) or len(value) > MAX_LOGIT_BIASES:

@@ -37,7 +37,7 @@ class Drafting:
         return replace(geometry, groups=tuple(widened(g, LOOK_BACK) for g in geometry.kv_groups))
 
     def check_weights(self) -> None:
-        """So that a damaged assistant is refused before its target's far larger weights load."""
+        """Refuses a damaged assistant before its target's far larger weights load."""
         if self.assistant is not None:
             self.assistant.weights()
 

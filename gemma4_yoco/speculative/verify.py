@@ -24,7 +24,7 @@ from pallas_kernels import Backend
 
 
 class TokenState(NamedTuple):
-    """What drafters go by. A sequence's newest token, at `lengths`, has no KV yet."""
+    """Each slot's tokens so far. A sequence's newest token, at `lengths`, has no KV yet."""
 
     tokens: Int[Array, "seqs width"]
     lengths: Int[Array, " seqs"]

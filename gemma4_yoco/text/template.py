@@ -124,7 +124,7 @@ class Template:
         return opened[len(without) :] if opened.startswith(without) else ""
 
     def _sample(self, /, *messages: Message, **variables: Any) -> str:
-        """Nothing if the template refuses the sample."""
+        """Renders a sample conversation, or gives nothing if the template refuses it."""
         with suppress(PromptError):
             return self.render(messages, {"add_generation_prompt": False, **variables})
         return ""

@@ -91,5 +91,5 @@ def check(
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """None in place of NaN or infinity, which JSON cannot hold."""
     return None if isinstance(value, float) and not math.isfinite(value) else value
