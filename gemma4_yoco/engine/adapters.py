@@ -1,17 +1,18 @@
 """The adapters that an engine serves on its base model, by name."""
 
-import filecmp
 import logging
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gemma4_yoco.checkpoint import Checkpoint
 from gemma4_yoco.checkpoint.adapter import Adapter
+from gemma4_yoco.checkpoint.fields import Fields
 from gemma4_yoco.checkpoint.source import open_adapter
 from gemma4_yoco.errors import CheckpointError, SettingError
 from gemma4_yoco.models.adapters import Stacks, stack, stack_bytes
@@ -19,7 +20,6 @@ from gemma4_yoco.models.config import ModelConfig
 
 logger = logging.getLogger("gemma4_yoco")
 
-_TEXT_FILES = ("tokenizer.json", "chat_template.jinja")
 _FORMAT_SUFFIX = re.compile(r"(-(unsloth|bnb|[48]bit|fp8|bf16|dynamic))+$")
 
 
@@ -50,7 +50,7 @@ def plan_adapters(lora_modules: Any, base: Checkpoint, devices: int) -> Adapters
     adapters = {name: open_adapter(path) for name, path in modules.items()}
     for adapter in adapters.values():
         _check_base(adapter, base)
-        _warn_of_own_files(adapter, base)
+        _check_tokenizer(adapter, base)
     return Adapters(adapters, base.config)
 
 
@@ -66,15 +66,29 @@ def _check_base(adapter: Adapter, base: Checkpoint) -> None:
     logger.warning(mismatch)
 
 
-def _warn_of_own_files(adapter: Adapter, base: Checkpoint) -> None:
-    """Trainers save the tokenizer with an adapter, mostly unchanged."""
-    for name in _TEXT_FILES:
-        own, ours = adapter.folder / name, base.tokenizer_files().get(name)
-        if own.is_file() and not (ours and filecmp.cmp(own, ours, shallow=False)):
-            logger.warning(
-                f"{adapter.name} has its own {name}, but lora_modules uses the model's; "
-                "to use that one, give the adapter as the model"
-            )
+def _check_tokenizer(adapter: Adapter, base: Checkpoint) -> None:
+    """Trainers save one with an adapter. Saving changes its bytes, but seldom its meaning."""
+    if base.folder is None:
+        return
+    remedy = "lora_modules uses the model's tokenizer, so give this adapter as the model"
+    if (own := _added_tokens(adapter.folder)) and (added := own - _added_tokens(base.folder)):
+        raise CheckpointError(f"{adapter.name} has added tokens, such as {min(added)!r}; {remedy}")
+    if _template(adapter.folder) not in (None, _template(base.folder)):
+        logger.warning(f"{adapter.name} has its own chat template; {remedy} to use it")
+
+
+def _added_tokens(folder: Path) -> set[str]:
+    file = folder / "tokenizer.json"
+    tokens = Fields.read(file).get("added_tokens") if file.exists() else None
+    listed = tokens if isinstance(tokens, list) else []
+    return {str(token.get("content")) for token in listed if isinstance(token, dict)}
+
+
+def _template(folder: Path) -> Any:
+    if (file := folder / "chat_template.jinja").is_file():
+        return file.read_text("utf-8-sig", errors="replace")
+    file = folder / "tokenizer_config.json"
+    return Fields.read(file).get("chat_template") if file.exists() else None
 
 
 def _model_name(name: str) -> str:

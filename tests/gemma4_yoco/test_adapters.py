@@ -225,10 +225,13 @@ def test_a_bad_choice_of_adapter_is_refused(llm, call, cause):
         call(llm)
 
 
-def test_another_base_or_template_is_named(llm, tmp_path, caplog):
+def test_another_base_template_or_tokenizer_is_named(llm, tmp_path, caplog):
     folder = changed(tmp_path, base_model_name_or_path="/models/other")
     with pytest.raises(InputError, match=r"base cannot be opened.* Set base_model_name_or_path"):
         load(folder)
     (folder / "chat_template.jinja").write_text("{{ messages }}")
     LLM(llm, **SIZES, lora_modules={"a": folder})
-    assert "trained on /models/other" in caplog.text and "own chat_template" in caplog.text
+    assert "trained on /models/other" in caplog.text and "own chat template" in caplog.text
+    (folder / "tokenizer.json").write_text('{"added_tokens": [{"id": 9, "content": "<new>"}]}')
+    with pytest.raises(InputError, match="added tokens, such as '<new>'"):
+        LLM(llm, **SIZES, lora_modules={"a": folder})
