@@ -32,7 +32,7 @@ class MessagesExchange(Translation):
 
     def _on_start(self) -> Events:
         ending = {"stop_reason": None, "stop_sequence": None}
-        message = self._head | {"content": [], **ending, "usage": self._usage()}
+        message: Json = self._head | {"content": [], **ending, "usage": self._usage()}
         return [{"type": "message_start", "message": message}]
 
     def _on_block_start(self, block: Block) -> Events:
