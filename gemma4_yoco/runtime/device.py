@@ -50,6 +50,7 @@ class Device:
         if weights >= self.free_bytes:
             what, size = "the weights", weights
             remedy = 'dtype="bfloat16", quantization="fp8" and tensor_parallel each shrink them'
+            remedy += "" if self.is_cpu else ", and gpu_memory_utilization sets what is free"
         elif weights + pools >= self.free_bytes:
             what, size, remedy = (
                 "the weights and the KV cache",

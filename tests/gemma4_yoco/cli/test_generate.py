@@ -12,7 +12,8 @@ PROMPT = "[bold]é\n[/x]"
 
 
 def as_json(completion):
-    return json.loads(json.dumps(asdict(completion)))
+    """The user has the prompt already."""
+    return json.loads(json.dumps({k: v for k, v in asdict(completion).items() if k != "prompt"}))
 
 
 def prompt_of(record):

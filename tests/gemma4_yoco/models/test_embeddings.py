@@ -42,6 +42,7 @@ def test_the_per_layer_scale_is_rounded_too():
     row = jnp.linspace(1, 2, 24, dtype=jnp.bfloat16)
     inputs = jax.tree.map(lambda spec: jnp.zeros(spec.shape, row.dtype), abstract)
     inputs.table[...] = row[None]
-    actual = inputs(TOKEN, jnp.zeros((1, config.hidden_size), row.dtype), "xla")[0]
+    embedded = jnp.zeros((1, config.hidden_size), row.dtype)
+    actual = inputs(TOKEN, embedded, jnp.ones(24), "xla")[0]
     expected = (row.astype(jnp.float32) * 4.90625 * 0.5**0.5).astype(row.dtype)
     assert actual.tolist() == expected.tolist()
