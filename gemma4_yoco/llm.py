@@ -46,6 +46,11 @@ class LLM:
     `config`, `inputs`, `model` and `engine` are for this project's own front ends, and may change.
     """
 
+    config: EngineConfig
+    inputs: InputProcessor
+    model: Model
+    engine: Engine
+
     @aliases.also_takes(aliases.ENGINE)
     def __init__(
         self,

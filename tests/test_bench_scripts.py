@@ -58,6 +58,11 @@ def test_the_break_even_rate_gives_as_many_tokens_as_the_step_costs(script):
     assert (rate(0.9), rate(5.1)) == (0, None)
 
 
+def test_weights_are_updated_without_compiling(script):
+    _, [target] = script("bench_fine_tuning").update_weights(Namespace(tiny=True))
+    assert 0 < target.value < 5
+
+
 def test_a_timing_may_not_compile(script):
     with (
         pytest.raises(RuntimeError, match="compiled during"),

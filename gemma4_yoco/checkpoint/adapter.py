@@ -104,7 +104,7 @@ class Adapter:
         return self.folder / WEIGHTS
 
     def _targets(self, config: ModelConfig) -> dict[str, _Target]:
-        shapes, targets = adaptable(config), {}
+        shapes, targets = adaptable(config), dict[str, _Target]()
         for module, (a, b) in self._pairs(config).items():
             if (name := f"{text_name(module)}.weight") not in shapes:
                 self._refuse(a, "is on no projection of this model's layers", other_base=True)

@@ -1,7 +1,7 @@
 """A step as the device takes it: host arrays, padded to one of a few shapes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -142,7 +142,7 @@ class Packer:
             lora_ids = padded(
                 [self._lora_ids[s.lora if s else None] for s in members], seqs, NO_LORA
             )
-        batch = Batch(*arrays, *promises, lora_ids)
+        batch = replace(Batch(*arrays, *promises), lora_ids=lora_ids)
 
         rows = None
         if shape.rows:

@@ -120,7 +120,8 @@ class Projections(nnx.Module):
             qkv = features.reshape(*features.shape[:2], -1, dim)
             v_eps = self.eps if self.norm_values else None
             q, kv = rotate(qkv, context.rotation, pool.k.dtype, heads, self.eps, v_eps, **norms)
-            return q, pool if kv is None else ContiguousKV(*kv, pool.group)
+            written: Any = pool if kv is None else ContiguousKV(*kv, pool.group)
+            return q, written
         return rotate_and_write(
             features,
             context.rotation,
