@@ -8,6 +8,7 @@ whole schema is added to the tool's description.
 
 import json
 import re
+import reprlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,6 +22,9 @@ _MAX_GROWTH, _MAX_DEPTH = 4, 16
 _MAX_INLINED = 2**18  # characters, for all of a conversation's tools
 _SCALARS = ("string", "integer", "number", "boolean", "null")
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+_SHAPES = {"properties": Mapping} | dict.fromkeys(
+    ("required", "enum", "allOf", "anyOf", "oneOf"), list | tuple
+)
 
 
 def adapt_tools(tools: object, template: Template) -> list[Mapping[str, Any]]:
@@ -31,11 +35,13 @@ def adapt_tools(tools: object, template: Template) -> list[Mapping[str, Any]]:
         raise PromptError("this model's chat template has no place for tools")
     if template.reads_whole_schemas:
         return list(tools)
-    inliner = _Inliner()
-    try:
-        return [_adapt(tool, template, inliner) for tool in tools]
-    except (TypeError, AttributeError, ValueError, RecursionError) as error:
-        raise PromptError(f"a tool's parameters are not a valid JSON schema: {error}") from error
+    inliner, adapted = _Inliner(), []
+    for index, tool in enumerate(tools):
+        try:
+            adapted.append(_adapt(tool, template, inliner))
+        except (TypeError, AttributeError, ValueError, RecursionError) as error:
+            raise PromptError(f"tools[{index}] has no valid JSON schema: {error}") from error
+    return adapted
 
 
 def _adapt(tool: Mapping[str, Any], template: Template, inliner: "_Inliner") -> Mapping[str, Any]:
@@ -49,6 +55,7 @@ def _adapt(tool: Mapping[str, Any], template: Template, inliner: "_Inliner") -> 
         function["parameters"] = parameters | {"type": "object"}
         return _words(template.declaration(adapted))
 
+    schema = rewritten(schema, _well_formed)
     inlined, flattener = inliner.inlined(schema), _Flattener()
     flat = rewritten(inlined, flattener.flatten)
     complete = inliner.complete and flattener.complete
@@ -59,6 +66,20 @@ def _adapt(tool: Mapping[str, Any], template: Template, inliner: "_Inliner") -> 
         note = f"The parameters' JSON schema is {whole}"
         function["description"] = f"{function['description']} {note}".lstrip()
     return adapted
+
+
+def _well_formed(schema: Schema) -> Schema:
+    """Leaves out an unset keyword, which some clients write as null, or as [] for {}."""
+    for keyword, shape in _SHAPES.items():
+        if keyword not in schema or isinstance(value := schema[keyword], shape):
+            continue
+        is_draft_3 = keyword == "required" and value is True and schema.get("type") != "object"
+        if not value:
+            del schema[keyword]
+        elif not is_draft_3:
+            kind = "an object" if shape is Mapping else "a list"
+            raise ValueError(f"{keyword} must be {kind}, not {reprlib.repr(value)}")
+    return schema
 
 
 def _meaning(schema: Schema) -> Counter[str]:

@@ -76,8 +76,7 @@ def call_arguments(given: Any) -> Mapping[str, Any]:
 
 
 def adapt_messages(messages: Sequence[Message], template: Template) -> list[Message]:
-    """The same conversation, in a form of which `template` renders every part."""
-    check_messages(messages)
+    """A checked conversation, in a form of which `template` renders every part."""
     drafts = [_adapt(message, template) for message in messages]
     if any(m["role"] == "system" for m in drafts[1:]) and not template.reads_late_system:
         drafts = _with_one_system(drafts)

@@ -202,6 +202,19 @@ def test_a_lost_name_is_missed_though_the_templates_own_text_has_it(render):
     ).count("user")
 
 
+@pytest.mark.parametrize("name", [*GEMMA_TEMPLATES, "gptoss"])
+def test_a_malformed_schema_is_refused_by_its_keyword_and_an_unset_one_is_left_out(render):
+    def declared(**keywords):
+        return render([USER], tools=tools({"properties": {"a": {"type": "object", **keywords}}}))
+
+    for keyword in ("properties", "required", "enum", "allOf", "anyOf", "oneOf"):
+        assert declared(**{keyword: None}) == declared()
+        with pytest.raises(PromptError, match=rf"tools\[0\] .* {keyword} must be a.*, not True"):
+            declared(**{keyword: True})
+    assert declared(properties=[]) == declared()
+    assert declared(type="string", required=True) == declared(type="string")
+
+
 def doubling(levels):
     def pair(level):
         return {"properties": dict.fromkeys("ab", {"$ref": f"#/$defs/d{level - 1}"})}  # noqa: RUF024
