@@ -1,6 +1,8 @@
 """The form that `response_format` or `structured_outputs` gives an answer."""
 
-from llguidance.gbnf_to_lark import any_to_lark
+import re
+
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from gemma4_yoco.server.body import parse_object
 from gemma4_yoco.server.errors import ApiError, unenforceable
@@ -9,6 +11,8 @@ from gemma4_yoco.server.protocol import GenerationRequest, StructuredOutputs
 from gemma4_yoco.server.schema import closed, enforceable
 
 MAX_GRAMMAR_PARTS = 512  # llguidance takes time quadratic in a fault's depth to report it
+
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 
 
 def answer_rule(request: GenerationRequest, grammar: Grammar) -> tuple[str | None, str]:
@@ -47,7 +51,9 @@ def _as_lark(source: str, param: str) -> str:
     rules = sum(":" in line for line in source.split("\n"))
     if rules + sum(map(source.count, "([{")) > MAX_GRAMMAR_PARTS:
         raise ApiError(f"the grammar has over {MAX_GRAMMAR_PARTS} rules and brackets", param)
+    if not _GBNF_RULE.search(source):
+        return source
     try:
-        return any_to_lark(source)
+        return gbnf_to_lark(source)
     except Exception as error:  # the converter raises nothing narrower
         raise unenforceable(param, f"it is neither Lark nor GBNF: {error}") from None

@@ -120,6 +120,7 @@ def test_a_stop_id_of_the_clients_ends_a_call_unfinished(serve):
         ({"json": {"properties": {}}, "disable_additional_properties": True}, '{"a":1}', "{}"),
         ({"grammar": 'root ::= "(" root ")" | "x"'}, "((x)))", "((x))"),
         ({"grammar": 'start: TEXT "!"\nTEXT: /a+/'}, "aa!!", "aa!"),
+        ({"grammar": '?start: "a" N\n%import common.INT -> N'}, "a12b", "a12"),
     ],
 )
 def test_structured_outputs_bind_the_answer(server, path, outputs, script, answer):
