@@ -37,6 +37,11 @@ class ApiError(Exception):
         return {"type": "error", "error": error | details}
 
 
+def unsupported(param: str, advice: str = "") -> ApiError:
+    message = f"{param} is not supported{advice and ': '}{advice}"
+    return ApiError(message, param, code="unsupported_parameter")
+
+
 def unenforceable(param: str, problem: str) -> ApiError:
     """Leaves out llguidance's listing of the grammar, which the client never wrote."""
     causes = (line for line in problem.splitlines() if line[:1].isalnum() and " | " not in line)

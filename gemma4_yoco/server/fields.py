@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gemma4_yoco.server.errors import ApiError
+from gemma4_yoco.server.errors import unsupported
 
 # None of these can change the answer here, so they are taken.
 WITHOUT_EFFECT = frozenset(
@@ -13,25 +13,27 @@ WITHOUT_EFFECT = frozenset(
         *("media_io_kwargs", "mm_processor_kwargs", "mm_payload", "return_mm_kwargs"),
         *("length_penalty", "spaces_between_special_tokens", "guided_decoding_backend"),
         *("return_token_offsets", "routed_experts_prompt_start"),
+        "verbosity",  # no model here has this setting
     }
 )
 
-# These would change it, and are refused unless they have the value given here or are empty.
-_UNSUPPORTED: dict[str, tuple[Any, str]] = {
-    "audio": (None, "the model only writes text"),
-    "modalities": (["text"], "the model only writes text"),
-    "chat_template": (None, "give it to the server as --chat-template"),
-    "functions": (None, "use tools"),
-    "function_call": ("none", "use tool_choice"),
-    "logits_processors": (None, "use logit_bias or structured_outputs"),
-    "logprob_token_ids": (None, "use allowed_token_ids, or up to 20 top log-probabilities"),
-    "prompt_embeds": (None, "give text or token ids"),
-    "use_beam_search": (False, "draw several choices with n"),
-    "verbosity": ("medium", "ask for it in the prompt"),
-    "web_search_options": (None, "give the model a tool of your own"),
-    **dict.fromkeys(("watermarking", "return_weight_versions"), (False, "")),
-    **dict.fromkeys(("suffix", "moderation", "repetition_detection"), (None, "")),
-    **dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "vllm_xargs"), (None, "")),
+_EMPTY: tuple[Any, ...] = ("", [], {})
+
+# These would change it. Each has the values that ask for nothing, and advice for any other.
+_UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "audio": (_EMPTY, "the model only writes text"),
+    "modalities": ((*_EMPTY, ["text"]), "the model only writes text"),
+    "chat_template": (_EMPTY, "give it to the server as --chat-template"),
+    "functions": (_EMPTY, "use tools"),
+    "function_call": ((*_EMPTY, "none", "auto"), "use tool_choice"),
+    "logits_processors": (_EMPTY, "use logit_bias or structured_outputs"),
+    "logprob_token_ids": (_EMPTY, "use allowed_token_ids, or up to 20 top log-probabilities"),
+    "prompt_embeds": (_EMPTY, "give text or token ids"),
+    "use_beam_search": ((False,), "draw several choices with n"),
+    "web_search_options": ((), "give the model a tool of your own"),
+    **dict.fromkeys(("watermarking", "return_weight_versions"), ((*_EMPTY, False), "")),
+    **dict.fromkeys(("suffix", "moderation", "repetition_detection"), (_EMPTY, "")),
+    **dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "vllm_xargs"), (_EMPTY, "")),
 }
 _GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
 
@@ -39,10 +41,8 @@ _GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
 def acted_on(fields: dict[str, Any]) -> dict[str, Any]:
     """A request without the fields above, and with vLLM's older `guided_*` under their new name."""
     for name, (neutral, advice) in _UNSUPPORTED.items():
-        empty: tuple[Any, ...] = () if name == "web_search_options" else ("", [], {})
-        if fields.get(name) not in (None, neutral, *empty):
-            message = f"{name} is not supported{advice and ': '}{advice}"
-            raise ApiError(message, name, code="unsupported_parameter")
+        if fields.get(name) not in (None, *neutral):
+            raise unsupported(name, advice)
     kept = {k: v for k, v in fields.items() if k not in WITHOUT_EFFECT and k not in _UNSUPPORTED}
     if kept.get("structured_outputs") is None:
         guided = {k: v for k in _GUIDED if (v := kept.pop(f"guided_{k}", None)) is not None}

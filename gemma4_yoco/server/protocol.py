@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from gemma4_yoco.sampling.params import MAX_CHOICES, MAX_LOGPROBS, SamplingParams
-from gemma4_yoco.server.errors import ApiError
+from gemma4_yoco.server.errors import ApiError, unsupported
 from gemma4_yoco.server.fields import acted_on
 
 MAX_MESSAGES = 1024  # Gemma 4's template takes time quadratic in their number
@@ -258,7 +258,7 @@ def _refusal(error: ValidationError, fields: dict[str, Any]) -> ApiError:
     )
     param = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in path).lstrip(".")
     if fault["type"] == "extra_forbidden":
-        return ApiError(f"{param} is not supported", param, code="unsupported_parameter")
+        return unsupported(param)
     return ApiError(f"{param}: {fault['msg']}", param, code="invalid_value")
 
 

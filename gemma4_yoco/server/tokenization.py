@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from gemma4_yoco.server.errors import ApiError
+from gemma4_yoco.server.errors import ApiError, unsupported
 from gemma4_yoco.server.job import Json, Served
 from gemma4_yoco.server.messages.request import CountTokensRequest
 from gemma4_yoco.server.protocol import Items, Strict
@@ -40,7 +40,7 @@ def tokenize(served: Served, fields: Json) -> Json:
             chat = {"messages": request.messages, "add_special_tokens": request.add_special_tokens}
             ids = chat_job(counting, chat | (request.model_extra or {}), {}).choices[0].prompt
         elif name := next(iter(request.model_extra or {}), None):
-            raise ApiError(f"{name} is not supported", name, code="unsupported_parameter")
+            raise unsupported(name)
         else:
             as_it_is = request.add_special_tokens is False or not request.prompt
             encode = tokenizer.encode_rendered if as_it_is else tokenizer.encode

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from gemma4_yoco.server.errors import ApiError
+from gemma4_yoco.server.errors import ApiError, unsupported
 from gemma4_yoco.server.job import Json
 from gemma4_yoco.server.protocol import MAX_TOOLS, Count, Generous, Items, Name, Schema, Strict
 from gemma4_yoco.server.transcript import Transcript, function_tool, unreadable
@@ -116,7 +116,7 @@ class CountTokensRequest(Strict, extra="allow"):
                 message = "thread is not supported: nothing is stored, so send all the messages"
                 raise ApiError(message, name, code="thread_unsupported_request")
             if name not in _WITHOUT_EFFECT | _AS_IN_CHAT and value != []:  # as `mcp_servers` may be
-                raise ApiError(f"{name} is not supported", name, code="unsupported_parameter")
+                raise unsupported(name)
         return self
 
     @property

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from gemma4_yoco.server.errors import ApiError
+from gemma4_yoco.server.errors import ApiError, unsupported
 from gemma4_yoco.server.fields import WITHOUT_EFFECT
 from gemma4_yoco.server.job import Json
 from gemma4_yoco.server.protocol import (
@@ -101,10 +101,12 @@ class TextOptions(Strict):
     verbosity: Literal["low", "medium", "high"] | None = None  # no model here has this setting
 
 
-class ReasoningOptions(Generous):
+class ReasoningOptions(Strict):
     effort: Effort | None = None
     summary: Literal["auto", "concise", "detailed"] | None = None
     generate_summary: Literal["auto", "concise", "detailed"] | None = None  # its older name
+    context: str | None = None  # the template decides which past thoughts the model reads
+    mode: str | None = None  # no model here has this setting
 
 
 class ResponsesRequest(Strict, extra="allow"):
@@ -131,10 +133,9 @@ class ResponsesRequest(Strict, extra="allow"):
     def _can_be_honoured(self) -> Self:
         for name, value in (self.model_extra or {}).items():
             if name in _NEED_STATE and value:
-                message = f"{name} is not supported: nothing is stored, so send it all as input"
-                raise ApiError(message, name, code="unsupported_parameter")
+                raise unsupported(name, "nothing is stored, so send it all as input")
             if name not in {*_NEED_STATE, *_WITHOUT_EFFECT, *_AS_IN_CHAT}:
-                raise ApiError(f"{name} is not supported", name, code="unsupported_parameter")
+                raise unsupported(name)
         return self
 
     @property

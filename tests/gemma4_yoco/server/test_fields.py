@@ -60,7 +60,8 @@ def test_every_field_of_the_openai_client_is_known(theirs, ours):
 def test_fields_that_cannot_change_the_answer_are_taken(server):
     ask(server)
     idle = {"metadata": {"run": "7"}, "service_tier": "flex", "store": True, "priority": 3}
-    idle |= {"modalities": ["text"], "verbosity": "medium", "use_beam_search": False}
+    idle |= {"modalities": ["text"], "verbosity": "low", "use_beam_search": False}
+    idle |= {"functions": [], "function_call": "auto"}
     idle |= {"bad_words": [], "stream_options": {"include_usage": True}, "min_tokens": 0.0}
     idle |= {"best_of": 1, "logits_processors": [], "guided_whitespace_pattern": " "}
     ask(server, **idle, reasoning_effort="minimal", chat_template_kwargs={"unread": [1]})

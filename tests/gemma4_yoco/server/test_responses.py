@@ -254,6 +254,7 @@ def schema(value):
         ({"previous_response_id": "resp_1"}, "previous_response_id", "nothing is stored"),
         ({"background": True}, "background", "nothing is stored"),
         ({"max_tokens": 3}, "max_tokens", "not supported"),
+        ({"reasoning": {"mode": "pro", "enabled": True}}, "reasoning.enabled", "not supported"),
         ({"max_output_tokens": 0}, "max_output_tokens", "1"),
         ({"temperature": 3}, "temperature", "2"),
         ({"tools": [{"type": "web_search"}]}, "tools", "no web_search tool"),
