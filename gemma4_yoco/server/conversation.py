@@ -29,8 +29,8 @@ def render(request: ChatRequest, tokenizer: Tokenizer) -> tuple[str, bool]:
         conversation = messages(request)
         if count_values([conversation, variables]) > MAX_VALUES:
             raise PromptError(f"messages and tools hold more than {MAX_VALUES:,} JSON values")
-        _check_results(conversation)
         opened = request.add_generation_prompt
+        _check_results(conversation, may_end_in_calls=opened is False)
         text = tokenizer.chat_template.render(
             conversation,
             variables,
@@ -81,10 +81,18 @@ def _text_part(part: dict[str, Any]) -> dict[str, Any]:
 
 def _reasoning(message: ChatMessage, blocks: list[dict[str, Any]]) -> str | None:
     """Servers name it in many ways. What is encrypted, or no text, is of no use to this model."""
-    texts = (block.get(key) for block in blocks for key in ("thinking", "reasoning", "text"))
-    joined = "\n".join(text for text in texts if isinstance(text, str))
+    joined = "\n".join(_thoughts_in(blocks))
     names = (message.reasoning_content, message.reasoning, message.thinking, joined)
     return next((text for text in names if text and isinstance(text, str)), None)
+
+
+def _thoughts_in(value: Any) -> list[str]:
+    """A block holds its text or, as Mistral's and OpenAI's do, a list of further blocks."""
+    if isinstance(value, dict):
+        value = [value.get(key) for key in ("thinking", "reasoning", "summary", "text")]
+    if isinstance(value, list):
+        return [text for each in value for text in _thoughts_in(each)]
+    return [value] if isinstance(value, str) else []
 
 
 def _call(call: PastCall) -> dict[str, Any]:
@@ -92,12 +100,13 @@ def _call(call: PastCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _check_results(conversation: list[Message]) -> None:
+def _check_results(conversation: list[Message], *, may_end_in_calls: bool) -> None:
     """A template leaves the place for a missing result open, and the model would fill it."""
     ids: list[str] = []  # of the calls of the message `caller`
     waiting: list[str] = []  # those without a result so far
     caller = ""
-    for index, message in enumerate([*conversation, {"role": "end"}]):
+    end = [] if may_end_in_calls else [{"role": "end"}]
+    for index, message in enumerate([*conversation, *end]):
         where = f"messages[{index}]"
         if message["role"] != "tool":
             if waiting:

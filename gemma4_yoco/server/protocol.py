@@ -177,6 +177,14 @@ class PastCall(Generous):
     id: str = ""
     function: CalledFunction
 
+    @model_validator(mode="before")
+    @classmethod
+    def _custom_as_function(cls, fields: Any) -> Any:
+        match fields:
+            case {"custom": {"name": name, "input": text}}:
+                return fields | {"function": {"name": name, "arguments": text}}
+        return fields
+
 
 class ChatMessage(Generous):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]

@@ -1,5 +1,6 @@
 """Chat's messages and tools, built from the items or blocks of another API."""
 
+import json
 import reprlib
 from collections import defaultdict
 from typing import Any
@@ -29,7 +30,9 @@ class Transcript:
     def last_role(self) -> str | None:
         return self._turns[-1][0] if self._turns else None
 
-    def call(self, call_id: str, name: str, arguments: str) -> None:
+    def call(self, call_id: str, name: str, arguments: object) -> None:
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
         function = {"name": name, "arguments": arguments}
         call = {"id": call_id, "type": "function", "function": function}
         self._turn("assistant")["tool_calls"].append(call)

@@ -196,7 +196,7 @@ def _read_block(role: str, block: Json, transcript: Transcript, where: str) -> N
         case "assistant", {"type": "thinking", "thinking": str(thought)}:
             transcript.think(thought or _thought_in(block.get("signature")))
         case "assistant", {"type": "tool_use", "id": str(id), "name": str(name), "input": input}:
-            transcript.call(id, name, json.dumps(input, ensure_ascii=False))
+            transcript.call(id, name, input)
         case "user", {"type": "tool_result", "tool_use_id": str(id)}:
             text = _text(block.get("content"), f"{where}.content")
             transcript.answer(id, f"Error: {text}" if block.get("is_error") else text)

@@ -196,14 +196,21 @@ class ResponsesRequest(Strict, extra="allow"):
 
 def _read_item(item: Json, transcript: Transcript, where: str) -> None:
     match item:
+        case {"role": "assistant", "tool_calls": [_, *_] as calls}:  # chat's form, as vLLM reads it
+            if text := _text(item.get("content"), f"{where}.content"):
+                transcript.say("assistant", text)
+            for call in calls:
+                _read_chat_call(call, transcript, where)
+        case {"role": "tool", "tool_call_id": str(id)}:
+            transcript.answer(id, _text(item.get("content"), f"{where}.content"))
         case {"role": "system" | "developer" | "user" | "assistant" as role, "content": content}:
             text = _text(content, f"{where}.content")
             transcript.say("system" if role == "developer" else role, text)
         case {"type": "reasoning"}:
             key = "content" if item.get("content") else "summary"
             transcript.think(_text(item.get(key), f"{where}.{key}"))
-        case {"type": "function_call", "call_id": str(id), "name": str(name), "arguments": str(a)}:
-            transcript.call(id, name, a)
+        case {"type": "function_call", "call_id": str(id), "name": str(name), "arguments": given}:
+            transcript.call(id, name, given)
         case {"type": "custom_tool_call", "call_id": str(id), "name": str(name), "input": str(a)}:
             transcript.call(id, name, a)
         case {"type": "function_call_output" | "custom_tool_call_output", "call_id": str(id)}:
@@ -214,6 +221,14 @@ def _read_item(item: Json, transcript: Transcript, where: str) -> None:
             pass
         case _:
             raise unreadable(item, where)
+
+
+def _read_chat_call(call: object, transcript: Transcript, where: str) -> None:
+    match call:
+        case {"id": str(id), "function": {"name": str(name), "arguments": given}}:
+            transcript.call(id, name, given)
+        case _:
+            raise unreadable(call, f"{where}.tool_calls")
 
 
 def _text(content: object, where: str) -> str:

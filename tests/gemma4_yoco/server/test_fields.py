@@ -263,6 +263,10 @@ def test_a_final_message_is_continued_in_its_form(serve, shared_data, name):
     assert prompt(server).endswith("I say") and text(reply) == "I say pear"
 
 
+def thinking(part):
+    return CALLING | {"reasoning_content": None, "content": [part, "So"]}
+
+
 def calling(**function):
     return CALLING | {"tool_calls": [CALL | {"function": CALL["function"] | function}]}
 
@@ -287,6 +291,9 @@ def calling(**function):
             },
             RESULT | {"content": ["noon"]},
         ),
+        (thinking({"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]}), RESULT),
+        (thinking({"type": "reasoning", "summary": [{"text": "Hm"}]}), RESULT),
+        (CALLING | {"tool_calls": [{"custom": {"name": "now", "input": '{"zone": 1}'}}]}, RESULT),
         (calling(arguments={"zone": 1}), RESULT | {"tool_call_id": None}),
         (CALLING | {"tool_calls": [{"function": CALL["function"], "index": 0}]}, RESULT),
         (

@@ -183,6 +183,19 @@ def test_history_gives_the_prompt_that_chat_gives(published, key):
     assert translated == prompt_of(server.service) and "A clock." in translated
 
 
+def test_calls_in_chats_form_are_read_too(server):
+    function = {"name": "now", "arguments": {"zone": 1}}
+    messages = [
+        {"role": "user", "content": "Time?"},
+        {"role": "assistant", "content": "So", "tool_calls": [{"id": "a", "function": function}]},
+        {"role": "tool", "tool_call_id": "a", "content": "noon"},
+    ]
+    respond(server, False, input=messages)
+    server.chat(messages)
+    translated, chat = server.service.requests
+    assert translated.prompt == chat.prompt
+
+
 def test_an_agent_completes_a_round_trip(shipper, streamed):
     def ask(items):
         tools = [openai.pydantic_function_tool(Ship, name="ship")]

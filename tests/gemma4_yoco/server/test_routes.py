@@ -41,6 +41,14 @@ def test_a_conversation_is_tokenised_as_chat_would(server):
     assert server.fetch("/tokenize", fields).json["tokens"] == server.service.requests[0].prompt
 
 
+def test_a_conversation_that_prompts_for_nothing_may_end_in_a_call(server):
+    calling = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "clock"}}]}
+    fields = {"messages": [USER, calling]}
+    tokens = server.fetch("/tokenize", fields | {"add_generation_prompt": False}).json["tokens"]
+    assert "clock" in server.service.tokenizer.decode(tokens)
+    assert "answers the call a" in refusal(server, "/tokenize", fields)["message"]
+
+
 def test_tokens_are_counted_beyond_the_context_but_not_without_end(server, monkeypatch):
     monkeypatch.setattr(tokenization, "MAX_TOKENS", 4000)
     assert server.fetch("/tokenize", {"prompt": "a" * 3000}).json["count"] == 3001
