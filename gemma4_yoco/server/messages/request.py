@@ -16,7 +16,6 @@ from gemma4_yoco.server.transcript import Transcript, function_tool, unreadable
 _PARAMS = {  # chat's fields, by their names here
     "stop": "stop_sequences",
     "response_format": "output_config.format",
-    "reasoning_effort": "thinking",
 }
 
 # These cannot change the answer. `context_management` could, but a prompt too long is refused.
@@ -29,6 +28,7 @@ _WITHOUT_EFFECT = {
 _AS_IN_CHAT = {"temperature", "top_p", "top_k", "chat_template_kwargs", "cache_salt"}
 _EFFORTS = ((4096, "low"), (16384, "medium"))  # for a budget of thinking below so many tokens
 _SIGNED = "thought:"  # starts a signature that holds the thought, in base 64
+_BILLING = "x-anthropic-billing-header:"  # starts a system block that differs with each request
 _EXAMPLE = [
     {"role": "user", "content": "What time is it?"},
     {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "now", "input": {}}]},
@@ -126,7 +126,8 @@ class CountTokensRequest(Strict, extra="allow"):
             f"tools.{tool.name}.parameters": f"tools[{index}].input_schema"
             for index, tool in enumerate(self.tools)
         }
-        return _PARAMS | schemas | self._transcript.places
+        effort = {"reasoning_effort": "thinking" if self.thinking else "output_config.effort"}
+        return _PARAMS | effort | schemas | self._transcript.places
 
     def as_chat(self) -> Json:
         extras, transcript = self.model_extra or {}, self._transcript
@@ -163,9 +164,9 @@ class CountTokensRequest(Strict, extra="allow"):
     @cached_property
     def _transcript(self) -> Transcript:
         transcript = Transcript()
-        if self.system:
+        if system := _system_text(self.system):
             transcript.place = "system"
-            transcript.say("system", _text(self.system, transcript.place))
+            transcript.say("system", system)
         for index, turn in enumerate(self.messages):
             content, transcript.place = turn.content or "", f"messages[{index}]"
             blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
@@ -209,6 +210,14 @@ def _read_block(role: str, block: Json, transcript: Transcript, where: str) -> N
 def _is_anthropics_own(kind: str) -> bool:
     """An encrypted thought, or what a hosted tool did. The text after them has their outcome."""
     return kind == "redacted_thinking" or kind.endswith(("_tool_use", "_tool_result"))
+
+
+def _system_text(system: Content) -> str:
+    """Without Claude Code's note for billing, after which the prefix cache would hold nothing."""
+    if isinstance(system, str):
+        return system
+    texts = (_block_text(block, f"system[{at}]") for at, block in enumerate(system))
+    return "\n".join(text for text in texts if not text.startswith(_BILLING))
 
 
 def _text(content: object, where: str) -> str:

@@ -106,6 +106,14 @@ def test_an_empty_last_message_of_the_assistants_changes_nothing(server):
     assert begun.prompt == plain.prompt
 
 
+def test_a_note_for_billing_is_no_part_of_the_prompt(server):
+    texts = ("x-anthropic-billing-header: cc_version=2.1; cch=4f2a1;", "Be brief.")
+    ask(server, system=[{"type": "text", "text": text} for text in texts])
+    ask(server, system="Be brief.")
+    noted, plain = server.service.requests
+    assert noted.prompt == plain.prompt
+
+
 def test_a_thought_ends_at_its_budget(server):
     server.service.script = THOUGHT + "Yes"
     for budget, thought in ((1, "H"), (REQUEST["max_tokens"], "Hm")):
@@ -260,6 +268,11 @@ def said(*blocks):
         (said({"type": "tool_result", "tool_use_id": "a"}) | {"system": "a"}, "messages[0] answ"),
         ({"tools": [NOW | {"input_schema": {"type": "null"}}]}, "tools[0].input_schema must"),
         ({"system": "a", "messages": [USER, TOO_MANY_CALLS]}, "messages[1]: List should have"),
+        (
+            {"output_config": {"effort": "low"}}
+            | {"chat_template_kwargs": {"enable_thinking": False}},
+            "output_config.effort contradicts",
+        ),
         ({"max_tokens": -1}, "max_tokens"),
         ({"stop_sequences": [""]}, "stop_sequences"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "no bash_20250124 tool"),
