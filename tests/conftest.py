@@ -74,6 +74,15 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a Hopper GPU")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _room_for_programs():
+    """Each program on a CPU takes memory maps, and XLA crashes at Linux's limit of 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     if not SHARED_DATA.is_dir():
