@@ -86,6 +86,7 @@ def test_the_commands_generate_and_pass_parity_on_the_mosaic_kernels(layout, cap
 
     assert main(["parity", *flags(layout), "--against=transformers", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
+    print(*report["results"], sep="\n")
     assert report["results"] and not report["inconclusive"]
 
 

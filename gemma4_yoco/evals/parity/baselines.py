@@ -76,12 +76,25 @@ def transformers(
     return traces
 
 
-def _decode(torch: Any, model: Any, fed: list[int], steps: int, forced: list[int] | None) -> Trace:
-    tokens, rows, cache = [], [], None
+def _decode(
+    torch: Any, model: Any, prompt: list[int], steps: int, forced: list[int] | None
+) -> Trace:
+    tokens, rows, cache, pieces = [], [], None, _safe_pieces(prompt)
     for step in range(steps):
-        ids = torch.tensor([fed], device=model.device)
-        output = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        for piece in pieces:
+            ids = torch.tensor([piece], device=model.device)
+            output = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            cache = output.past_key_values
         rows.append(output.logits[0, -1].float().log_softmax(-1).cpu().numpy())
         tokens.append(forced[step] if forced else int(rows[-1].argmax()))
-        fed, cache = tokens[-1:], output.past_key_values
+        pieces = [tokens[-1:]]
     return Trace(tokens, np.stack(rows))
+
+
+def _safe_pieces(prompt: list[int]) -> list[list[int]]:
+    """A prompt of one more than a multiple of 32 tokens gives its last token a call of its own.
+
+    With one KV head and a mask, torch's memory-efficient attention on a GPU is wrong at those
+    lengths (https://github.com/pytorch/pytorch/issues/191937), and "a window and a token" is one.
+    """
+    return [prompt[:-1], prompt[-1:]] if len(prompt) > 1 and len(prompt) % 32 == 1 else [prompt]
