@@ -11,6 +11,7 @@ from gemma4_yoco.engine.batching import Kind
 from gemma4_yoco.engine.generation import GenerateTask
 from gemma4_yoco.engine.output import Completion
 from gemma4_yoco.evals.engines import Engines
+from gemma4_yoco.evals.parity import baselines
 from gemma4_yoco.evals.parity.baselines import Trace
 from gemma4_yoco.evals.parity.prompts import builtin_prompts, read_prompts
 from gemma4_yoco.evals.parity.run import check
@@ -46,6 +47,26 @@ def test_transformers_can_be_the_baseline(run, prompts):
     report = run("parity", *prompts, "--against", "transformers", "--json").report
     assert report["baseline"] == "transformers"
     assert {each["verdict"] for each in report["results"]} == {"same"}
+
+
+def test_the_baseline_avoids_the_lengths_at_which_torch_is_wrong_on_a_gpu(monkeypatch):
+    functional = pytest.importorskip("torch").nn.functional
+    pytest.importorskip("transformers")
+    engines, right = Engines({"model": MODEL}), functional.scaled_dot_product_attention
+    prompts = [list(range(2, 2 + length)) for length in (1, 32, 33, 34, 65)]
+    with monkeypatch.context() as whole:
+        whole.setattr(baselines, "_safe_pieces", lambda prompt: [prompt])
+        expected = baselines.transformers(engines, "float32", prompts, 2)
+
+    def faulty(query, *args, **options):
+        length = query.shape[2]
+        return right(query, *args, **options) * (0 if length > 1 and length % 32 == 1 else 1)
+
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", faulty)
+    actual = baselines.transformers(engines, "float32", prompts, 2)
+    np.testing.assert_allclose(
+        [trace.logprobs for trace in actual], [trace.logprobs for trace in expected], atol=1e-4
+    )
 
 
 @pytest.mark.slow
