@@ -276,6 +276,8 @@ ENGINE = _table(
         "runner task": refused("only text is generated, so use generate", "auto", "generate"),
         "scheduling_policy": refused("requests have no priority, so use fcfs", "fcfs"),
         "logprobs_mode": refused("they are the model's own, so use raw_logprobs", "raw_logprobs"),
+        "max_logprobs": refused("a request may have up to 20, so leave it out", 20),
+        "allow_credentials": refused("use `api_key`, since no cookie is read", False, switch=True),
         "download_dir": refused("set the variable HF_HUB_CACHE"),
         "seed random_seed": refused("give a seed with each request", 0),
         "cpu_offload_gb": refused("use `quantization` or `tensor_parallel` to make room", 0),

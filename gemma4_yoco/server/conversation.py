@@ -12,7 +12,7 @@ from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.server.protocol import ChatMessage, ChatRequest, PastCall
 from gemma4_yoco.text import Message, Tokenizer
 from gemma4_yoco.text.chat import PER_CONVERSATION
-from gemma4_yoco.text.messages import call_arguments
+from gemma4_yoco.text.messages import call_arguments, check_messages, text_of
 
 MAX_VALUES = 2**17  # a template writes them one by one, and a body of millions takes half a minute
 
@@ -32,7 +32,7 @@ def render(request: ChatRequest, tokenizer: Tokenizer) -> tuple[str, bool]:
         opened = request.add_generation_prompt
         _check_results(conversation, may_end_in_calls=opened is False)
         text = tokenizer.chat_template.render(
-            conversation,
+            _with_calls_joined(conversation),
             variables,
             add_generation_prompt=not request.continue_final_message if opened is None else opened,
             continue_final_message=request.continue_final_message,
@@ -100,6 +100,27 @@ def _call(call: PastCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": function}
 
 
+def _goes_on(before: Message, message: Message) -> bool:
+    return before["role"] == message["role"] == "assistant"
+
+
+def _with_calls_joined(conversation: list[Message]) -> list[Message]:
+    """Bridges from the Responses API give each call of one turn a message of its own."""
+    check_messages(conversation)
+    joined = conversation[:1]
+    for message in conversation[1:]:
+        if _goes_on(before := joined[-1], message) and before["tool_calls"]:
+            texts = {
+                key: "\n".join(text_of(each[key]) for each in (before, message) if each[key])
+                for key in ("content", "reasoning_content")
+            }
+            calls = before["tool_calls"] + message["tool_calls"]
+            joined[-1] = {**before, **texts, "tool_calls": calls}
+        else:
+            joined.append(message)
+    return joined
+
+
 def _check_results(conversation: list[Message], *, may_end_in_calls: bool) -> None:
     """A template leaves the place for a missing result open, and the model would fill it."""
     ids: list[str] = []  # of the calls of the message `caller`
@@ -108,7 +129,10 @@ def _check_results(conversation: list[Message], *, may_end_in_calls: bool) -> No
     end = [] if may_end_in_calls else [{"role": "end"}]
     for index, message in enumerate([*conversation, *end]):
         where = f"messages[{index}]"
-        if message["role"] != "tool":
+        if index and _goes_on(conversation[index - 1], message) and waiting:
+            more = [call["id"] for call in message["tool_calls"]]
+            ids, waiting = ids + more, waiting + more
+        elif message["role"] != "tool":
             if waiting:
                 cause = f"no tool's message answers the call {waiting[0]} of {caller}"
                 raise ApiError(cause, caller)

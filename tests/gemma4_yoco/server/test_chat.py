@@ -144,6 +144,25 @@ def test_whatever_call_the_server_gives_can_be_sent_back(server):
     assert '{"days": 2}' in prompt(server)
 
 
+def test_calls_in_messages_of_their_own_are_one_turn(server):
+    past = [
+        {"id": name, "type": "function", "function": {"name": name, "arguments": "{}"}}
+        for name in ("weather", "now")
+    ]
+    results = [{"role": "tool", "tool_call_id": c["id"], "content": c["id"].upper()} for c in past]
+    turns = (
+        [{"content": "Wait", "tool_calls": past}],
+        [{"tool_calls": past[:1]}, {"content": "Wait"}, {"tool_calls": past[1:]}],
+    )
+    prompts = []
+    for turn in turns:
+        said = [{"role": "assistant", **message} for message in turn]
+        messages = [{"role": "user", "content": "Hi"}, *said, *results]
+        server.client.chat.completions.create(model="scripted", messages=messages, tools=TOOLS)
+        prompts.append(prompt(server))
+    assert prompts[0] == prompts[1] and all(x in prompts[0] for x in ("Wait", "WEATHER", "NOW"))
+
+
 def test_a_call_that_is_cut_short_is_left_out(server):
     server.service.script = NOW + WEATHER
     [choice] = server.chat(tools=TOOLS, max_tokens=20).choices
