@@ -136,10 +136,10 @@ class PrefixAllocator(Allocator):
         ends = (page * size for page in (*marks, min(stop // size, marks[-1])))
         return min((end for end in ends if start < end <= stop), default=stop)
 
-    def publish(self, sequence: Hashable, tokens: Tokens, num_computed: int) -> None:
-        """Puts the whole pages of a sequence's first `num_computed` tokens in the cache."""
+    def publish(self, sequence: Hashable, tokens: Tokens, fed: int) -> None:
+        """Puts the whole pages of a sequence's first `fed` tokens in the cache."""
         trail, size = self._trails[sequence], self.geometry.page_size
-        if (whole := min(len(tokens), num_computed) // size) <= trail.published:
+        if (whole := min(len(tokens), fed) // size) <= trail.published:
             return
         keys = self._keys(trail, tokens)
         for name, holding in self._held[sequence].items():
@@ -148,7 +148,7 @@ class PrefixAllocator(Allocator):
                 pages = holding.row[holding.columns(first, whole)].tolist()
                 for page, key in zip(pages, keys[first:whole], strict=True):
                     self._page_pools[name].publish(page, key)
-            elif num_computed == whole * size and whole <= trail.marks[-1]:
+            elif fed == whole * size and whole <= trail.marks[-1]:
                 self._snapshot(name, int(holding.row[0]), keys[whole - 1], whole in trail.marks)
         trail.published = whole
 
