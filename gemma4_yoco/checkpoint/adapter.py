@@ -171,14 +171,14 @@ def merged(read: Read, adapter: Mapping[str, Factors]) -> Read:
         weight = read(spec, dtype)
         for name, parts, start in projections(spec):
             if name in adapter:
-                weight = _add_product(weight, adapter[name].cut(parts), start)
+                weight = _add_factors(weight, adapter[name].cut(parts), start)
         return weight
 
     return read_merged
 
 
 @jax.jit(donate_argnames="weight")
-def _add_product(
+def _add_factors(
     weight: Float[Array, "outputs inputs"], factors: Factors, start: int
 ) -> Float[Array, "outputs inputs"]:
     delta = matmul(jnp.asarray(factors.b), jnp.asarray(factors.a).T)

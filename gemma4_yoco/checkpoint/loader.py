@@ -8,7 +8,8 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from gemma4_yoco.checkpoint.fingerprint import digest_of_files
-from gemma4_yoco.checkpoint.source import Checkpoint, open_checkpoint
+from gemma4_yoco.checkpoint.opening import open_checkpoint
+from gemma4_yoco.checkpoint.source import Checkpoint
 from gemma4_yoco.errors import SettingError
 from gemma4_yoco.models import partition
 from gemma4_yoco.models.model import Model, Origin, check_loaded

@@ -13,7 +13,7 @@ import numpy as np
 from gemma4_yoco.checkpoint import Checkpoint
 from gemma4_yoco.checkpoint.adapter import Adapter
 from gemma4_yoco.checkpoint.fields import Fields
-from gemma4_yoco.checkpoint.source import open_adapter
+from gemma4_yoco.checkpoint.opening import open_adapter
 from gemma4_yoco.errors import CheckpointError, SettingError
 from gemma4_yoco.models.adapters import Stacks, stack, stack_bytes
 from gemma4_yoco.models.config import ModelConfig

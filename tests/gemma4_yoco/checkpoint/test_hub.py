@@ -17,6 +17,7 @@ from gemma4_yoco import load
 from gemma4_yoco.checkpoint import open_checkpoint
 from gemma4_yoco.checkpoint.safetensors_files import INDEX
 from gemma4_yoco.cli import main
+from gemma4_yoco.engine.adapters import plan_adapters
 from gemma4_yoco.errors import CheckpointError, SettingError
 from tests.gemma4_yoco.goldens import assert_same_weights
 
@@ -224,3 +225,15 @@ def test_an_adapter_on_the_hub_is_merged_into_its_base(hub, monkeypatch):
     hub.files.update({file.name: file.read_bytes() for file in folder.iterdir()})
     assert_same_weights(load("acme/model"), load(folder))
     assert hub.requested == {"adapter_config.json", "adapter_model.safetensors"}
+
+
+@pytest.mark.parametrize("base", ["unsloth/Model-unsloth-bnb-4bit", "acme/model-it"])
+def test_an_adapter_for_another_hub_model_is_refused_but_not_for_a_copy(hub, tmp_path, base):
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "base_model_name_or_path": base}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    model = open_checkpoint("acme/model")
+    if base.endswith("-it"):
+        with pytest.raises(CheckpointError, match="trained on acme/model-it, but the model is"):
+            plan_adapters({"a": tmp_path}, model, 1)
+    else:
+        assert list(plan_adapters({"a": tmp_path}, model, 1).by_name) == ["a"]

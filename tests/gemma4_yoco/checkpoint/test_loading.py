@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from gemma4_yoco.checkpoint import open_checkpoint, source, stream
+from gemma4_yoco.checkpoint import open_checkpoint, opening, source, stream
 from gemma4_yoco.checkpoint.inventory import match_tensors
 from gemma4_yoco.checkpoint.presets import PRESETS
 from gemma4_yoco.checkpoint.safetensors_files import INDEX, Tensor
@@ -205,7 +205,7 @@ def test_a_broken_index_is_named(folder, assert_refused, content):
     "model", ["", "./absent", "../absent", "~/absent/x", "a/b/c", "a/config.json", Path("a/b")]
 )
 def test_a_path_that_does_not_exist_never_reaches_the_hub(model, monkeypatch):
-    monkeypatch.setattr(source.Snapshot, "fetch", pytest.fail)
+    monkeypatch.setattr(opening.Snapshot, "fetch", pytest.fail)
     with pytest.raises(CheckpointError, match="does not exist"):
         open_checkpoint(model)
 
