@@ -72,7 +72,7 @@ def test_bench_times_each_setting_and_draws_them(capsys, tmp_path):
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_rehearsal_compiles_all_that_its_calls_need():
+def test_precompiling_covers_all_that_its_calls_need():
     llm = LLM("random:tiny", max_model_len=64, max_num_seqs=2, prefix_cache=False)
     candidate, calls = candidates.ours(llm, "page-major", True), [(1, 5, 1), (2, 12, 3)]
     candidate.precompile(calls)
