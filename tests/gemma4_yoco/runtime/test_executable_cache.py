@@ -45,6 +45,7 @@ def traced(tmp_path, monkeypatch):
     # A CPU's program that JAX has read from its own cache loses its code when it is saved again.
     jax.config.update("jax_enable_compilation_cache", False)
     compilation_cache.reset_cache()
+    jax.clear_caches()  # an earlier test may have left such a program in memory
     yield names
     jax.config.update("jax_enable_compilation_cache", True)
     compilation_cache.reset_cache()
