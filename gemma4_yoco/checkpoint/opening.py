@@ -97,10 +97,11 @@ def _open(
 
 
 def _adapter_in(name: str, folder: Path, snapshot: Snapshot | None) -> Adapter | None:
-    file = folder / ADAPTER_CONFIG
-    if not os.path.lexists(file) and (weights := next(folder.glob("adapter_model.*"), None)):
+    if os.path.lexists(file := folder / ADAPTER_CONFIG):
+        return Adapter(name, folder, snapshot, Fields.read(file))
+    if weights := next(folder.glob("adapter_model.*"), None):
         raise CheckpointError(f"{name} has {weights.name}, but no {ADAPTER_CONFIG} to go with it")
-    return Adapter(name, folder, snapshot, Fields.read(file)) if os.path.lexists(file) else None
+    return None
 
 
 def _open_base(adapter: Adapter, open_model: Callable[..., Checkpoint]) -> Checkpoint:

@@ -1,7 +1,7 @@
 """A step as the device takes it: host arrays, padded to one of a few shapes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -130,19 +130,20 @@ class Packer:
         contexts = [s.length_after(n) for s, n in decodes.items()]
         contexts += [*gap, *(s.num_computed + n for s, n in prefills.items())]
         prompts = (s.tokens[s.num_computed : s.num_computed + n] for s, n in prefills.items())
-        arrays: Any = (
+        lora_ids = None
+        if self._limits.loras:
+            own = [self._lora_ids[s.lora if s else None] for s in members]
+            lora_ids = padded(own, seqs, NO_LORA)
+        promises = (size, decoding) if prefilling else (1, 0)
+        parts: Any = (
             padded(np.concatenate([np.zeros(len(decodes), np.int32), *prompts]), size),
             np.cumsum(padded(counts, seqs + 1), dtype=np.int32),
             padded(contexts, seqs),
             self._allocator.tables(members, seqs),
+            *promises,
+            lora_ids,
         )
-        promises: Any = (size, decoding) if prefilling else (1, 0)
-        lora_ids = None
-        if self._limits.loras:
-            lora_ids = padded(
-                [self._lora_ids[s.lora if s else None] for s in members], seqs, NO_LORA
-            )
-        batch = replace(Batch(*arrays, *promises), lora_ids=lora_ids)
+        batch = Batch(*parts)
 
         rows = None
         if shape.rows:

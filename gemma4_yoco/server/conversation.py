@@ -4,6 +4,7 @@ Clients replay whole messages, this server's and others', so history is read gen
 leaves the model without a call or its result is refused.
 """
 
+from itertools import pairwise, starmap
 from typing import Any
 
 from gemma4_yoco.errors import PromptError
@@ -101,15 +102,18 @@ def _call(call: PastCall) -> dict[str, Any]:
 
 
 def _goes_on(before: Message, message: Message) -> bool:
-    return before["role"] == message["role"] == "assistant"
+    """Whether an assistant's message follows one of its own that has calls."""
+    return before["role"] == message["role"] == "assistant" and bool(before["tool_calls"])
 
 
 def _with_calls_joined(conversation: list[Message]) -> list[Message]:
     """Bridges from the Responses API give each call of one turn a message of its own."""
-    check_messages(conversation)
+    if not any(starmap(_goes_on, pairwise(conversation))):
+        return conversation
+    check_messages(conversation)  # while an error can still name the client's own index
     joined = conversation[:1]
     for message in conversation[1:]:
-        if _goes_on(before := joined[-1], message) and before["tool_calls"]:
+        if _goes_on(before := joined[-1], message):
             texts = {
                 key: "\n".join(text_of(each[key]) for each in (before, message) if each[key])
                 for key in ("content", "reasoning_content")
@@ -129,7 +133,7 @@ def _check_results(conversation: list[Message], *, may_end_in_calls: bool) -> No
     end = [] if may_end_in_calls else [{"role": "end"}]
     for index, message in enumerate([*conversation, *end]):
         where = f"messages[{index}]"
-        if index and _goes_on(conversation[index - 1], message) and waiting:
+        if waiting and conversation[index - 1]["role"] == message["role"] == "assistant":
             more = [call["id"] for call in message["tool_calls"]]
             ids, waiting = ids + more, waiting + more
         elif message["role"] != "tool":
