@@ -40,6 +40,12 @@ class Scripted:
         """From now on, each token waits for a `tokens.release()`."""
         self.tokens = threading.Semaphore(0)
 
+    def write_until(self, script, stop):
+        """Takes this script, and holds it where the text `stop` would begin."""
+        self.script = script
+        self.hold()
+        self.tokens.release(len(self.tokenizer.encode_rendered(script.partition(stop)[0])))
+
     def submit(self, request):
         params_for(1, request.params, self.defaults, self.vocab_size)
         request.lora = request.prompt.lora

@@ -82,10 +82,7 @@ def test_a_message_says_why_it_ended(server, streamed, fields, texts, ending):
 
 def test_arguments_stream_as_they_are_written(serve):
     server = serve()
-    server.service.script = CALL
-    server.service.hold()
-    before_the_end = server.service.tokenizer.encode_rendered(CALL.partition("ln 1")[0])
-    server.service.tokens.release(len(before_the_end))
+    server.service.write_until(CALL, "ln 1")
     arguments = ""
     with client_of(server) as client, client.messages.stream(**REQUEST, tools=[SHIP]) as events:
         while not arguments.endswith("Kö"):

@@ -63,10 +63,7 @@ def test_thoughts_text_and_calls_are_items_in_their_order(server, streamed):
 
 def test_arguments_stream_as_they_are_written(serve):
     server = serve()
-    server.service.script = CALL
-    server.service.hold()
-    before_the_end = server.service.tokenizer.encode_rendered(CALL.partition("ln 1")[0])
-    server.service.tokens.release(len(before_the_end))
+    server.service.write_until(CALL, "ln 1")
     arguments = ""
     with server.client.responses.create(input="Hi", tools=[SHIP], stream=True) as events:
         while not arguments.endswith("Kö"):
