@@ -1,6 +1,6 @@
 """A ragged batch, and the rows of it whose outputs are wanted."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import jax
@@ -51,6 +51,11 @@ class Batch:
     to the decode kernels, while the prompts beside them go to the prefill kernels.
 
     `lora_ids` holds each sequence's adapter, or -1, if the model has any. Kernels don't read it.
+
+    `horizons` holds the last position of its sequence that each token may see: its own for text,
+    and its image's last within an image. It never decreases within a sequence, and is below the
+    context length. It applies only to pools with a window, which still counts back from the
+    token's own position. None means causal.
     """
 
     tokens: Int[Array, " tokens"]
@@ -60,6 +65,7 @@ class Batch:
     max_query_len: int = field(metadata={"static": True})
     decoding: int = field(default=0, metadata={"static": True})
     lora_ids: Int[Array, " seqs"] | None = None
+    horizons: Int[Array, " tokens"] | None = None
 
     @property
     def num_tokens(self) -> int:
@@ -92,10 +98,8 @@ class Batch:
         if not (count := min(self.decoding, self.num_seqs - 1)):
             return None, self
 
-        return (
-            self.first(count),
-            self._part(self.tokens, count, self.num_seqs, self.max_query_len),
-        )
+        prompts = self._part(self.tokens, count, self.num_seqs, self.max_query_len)
+        return self.first(count), replace(prompts, horizons=self.horizons)
 
     def first(self, count: int) -> "Batch":
         """The batch of the first `count` sequences. Each must own one token at most."""
@@ -126,4 +130,5 @@ class Batch:
             page_tables={name: table[rows.sequences] for name, table in self.page_tables.items()},
             max_query_len=rows.max_count,
             lora_ids=None if self.lora_ids is None else self.lora_ids[rows.sequences],
+            horizons=None if self.horizons is None or rows.max_count == 1 else self.horizons[index],
         )

@@ -20,6 +20,7 @@ def attend(
     capacity = table.shape[1] * pool.page_size  # how many of a sequence's last tokens it holds
     window = pool.group.window or capacity
     sequence, position, real = batch.places()
+    horizon = position if batch.horizons is None or not pool.group.window else batch.horizons
     grouped = q.astype(jnp.float32).reshape(len(q), pool.group.kv_heads, -1, q.shape[-1])
     sink = -jnp.inf if sinks is None else sinks.reshape(*grouped.shape[1:3], 1)
     sink = jnp.broadcast_to(sink, (*grouped.shape[:3], 1))
@@ -29,7 +30,7 @@ def attend(
         pages = table[i, keys // pool.page_size % table.shape[1]]
         ours = real & (sequence == i)
         age = position[:, None] - keys
-        visible = ours[:, None] & (keys >= 0) & (age >= 0) & (age < window)
+        visible = ours[:, None] & (keys >= 0) & (keys <= horizon[:, None]) & (age < window)
         kv = read_kv(pool, pool.slab_index(pages, layer), keys % pool.page_size, jnp.float32)
         kv = jnp.where(((pages >= 0) & (pages < pool.num_pages))[:, None, None, None], kv, jnp.nan)
         k, v = jnp.where(visible.any(0)[:, None, None, None], kv, 0).swapaxes(0, 1)

@@ -71,3 +71,14 @@ def test_rows_are_each_sequences_last_real_tokens(sequences, wanted):
     assert (gathered.tokens == index + 100).all()
     assert [(wanted[i], position) for i, position in real_places(gathered)] == expected
     assert (gathered.page_tables["kv"] == batch.page_tables["kv"][rows.sequences]).all()
+
+
+def test_horizons_follow_the_prompts_tokens_and_leave_decode_batches():
+    batch, _ = batch_of([(4, 1, 0), (0, 0, 0), (2, 4, 0), (0, 2, 0)])
+    horizons = np.pad([4, 2, 5, 5, 5, 0, 1], (0, TOKENS - 7))
+    batch = replace(batch, decoding=2, horizons=horizons)
+    decodes, prompts = batch.split()
+    assert decodes.horizons is None and (prompts.horizons == horizons).all()
+    _, gathered = batch.gather(Rows(np.array([3, 2]), np.array([1, 3]), 4, 3))
+    assert gathered.horizons.tolist() == [1, 5, 5, 5]
+    assert batch.gather(Rows(np.array([2]), np.array([1]), 1, 1))[1].horizons is None
