@@ -1,11 +1,14 @@
 """The safetensors files of a folder, and the tensors that their headers list."""
 
+import json
+import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -15,6 +18,7 @@ from gemma4_yoco.models.weight_spec import Part
 
 _SINGLE = "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
+_MAX_HEADER_BYTES = 10**8  # the format's own limit
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 TOKENIZER_FILES = (
@@ -29,6 +33,7 @@ DTYPES = {
     "F16": "float16",
     "F32": "float32",
     "F8_E4M3": "float8_e4m3fn",
+    "I8": "int8",
     "I32": "int32",
     "I64": "int64",
     "U8": "uint8",
@@ -41,6 +46,7 @@ class Tensor:
     name: str
     dtype: str  # as safetensors spells it: "BF16"
     shape: tuple[int, ...]
+    offset: int = 0  # of its first byte in the file
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -64,18 +70,30 @@ def read_headers(folder: Path, files: list[str]) -> list[Tensor]:
     for file in (folder / name for name in files):
         if not file.is_file():
             raise CheckpointError(f"{file} is missing (weights are read from safetensors only)")
-        with _open(file) as opened:
-            for name in opened.offset_keys():
-                entry = opened.get_slice(name)
-                tensors.append(Tensor(file, name, entry.get_dtype(), tuple(entry.get_shape())))
+        with _open(file):
+            tensors += [tensor for tensor, _ in _listed(file)]
     return tensors
 
 
 def read_part(tensors: Mapping[str, Tensor], part: Part) -> np.ndarray:
-    tensor = tensors[part.name]
-    # Mapped pages count as this process's memory until the file is closed.
-    with _open(tensor.file) as opened:
-        return opened.get_slice(tensor.name)[part.index]
+    return read_box(tensors[part.name], part.index)
+
+
+def read_box(tensor: Tensor, index: Any = ...) -> np.ndarray:
+    """Reads by offset. The library has no FP8 for NumPy, and parses the header on each opening."""
+    dtype = jnp.dtype(DTYPES[tensor.dtype])
+    stored = map_bytes(tensor, (math.prod(tensor.shape) * dtype.itemsize,))
+    return np.array(stored.view(dtype).reshape(tensor.shape)[index])
+
+
+def map_bytes(tensor: Tensor, shape: tuple[int, ...]) -> np.ndarray:
+    """Mapped pages count as this process's memory until the result is dropped, so copy from it."""
+    try:
+        return np.memmap(tensor.file, np.uint8, "r", tensor.offset, shape)
+    except (OSError, ValueError) as error:  # it has changed since its header was read
+        raise CheckpointError(
+            f"{tensor.file}: tensor {tensor.name!r} cannot be read: {error}"
+        ) from error
 
 
 def read_tensors(file: Path, names: list[str]) -> dict[str, np.ndarray]:
@@ -93,6 +111,29 @@ def _open(file: Path) -> Iterator[Any]:
         with file.open("rb") as opened:
             if opened.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise CheckpointError(f"{file} is a Git LFS pointer; run `git lfs pull`") from error
-        raise CheckpointError(f"{file} is truncated or damaged: {error}") from error
+        cause = _first_cut(file) or error
+        raise CheckpointError(f"{file} is truncated or damaged: {cause}") from error
     except OSError as error:
         raise CheckpointError(f"{file} cannot be read: {error}") from error
+
+
+def _listed(file: Path) -> list[tuple[Tensor, int]]:
+    """Each tensor and the byte at which it ends, in the file's order."""
+    with file.open("rb") as opened:
+        length = min(int.from_bytes(opened.read(8), "little"), _MAX_HEADER_BYTES)
+        entries, listed = json.loads(opened.read(length)), []
+    for name, entry in entries.items():
+        if name != "__metadata__":
+            start, end = (8 + length + offset for offset in entry["data_offsets"])
+            listed.append((Tensor(file, name, entry["dtype"], tuple(entry["shape"]), start), end))
+    return sorted(listed, key=lambda each: each[1])
+
+
+def _first_cut(file: Path) -> str | None:
+    """Names the first tensor that the file does not hold whole, if its header can be read."""
+    with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        size = file.stat().st_size
+        for tensor, end in _listed(file):
+            if end > size:
+                return f"tensor {tensor.name!r} ends at byte {end}, of {size}"
+    return None
