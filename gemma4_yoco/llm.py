@@ -240,7 +240,7 @@ class LLM:
         config.check()
         use_persistent_cache()
         with jax.set_mesh(None):  # `tensor_parallel` alone says which devices to use
-            model = model_of(config.checkpoint, config.dtype, config.mesh)
+            model = model_of(config.checkpoint, config.dtype, config.mesh, config.model)
         self._start(config, inputs, model, config.checkpoint.fingerprinter())
 
     def _start(
@@ -260,7 +260,7 @@ class LLM:
         self._lora_fingerprints = {n: own.fingerprinter() for n, own in adapters.by_name.items()}
         self.config = config
         self.inputs = replace(inputs.up_to(limits.max_model_len), loras=limits.loras)
-        self.engine = Engine(runner, drafting.kept(config.geometry), limits, config.args.progress)
+        self.engine = Engine(runner, config.kept_geometry, limits, config.args.progress)
         self._task = GenerateTask(runner)
 
     def _identity(self, lora: str | None) -> Identity:

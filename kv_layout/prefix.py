@@ -42,6 +42,14 @@ class _Trail:
     marks: tuple[int, ...] = ()
 
 
+@dataclass(frozen=True)
+class Reservation:
+    """The pages of a prefix that is on its way from elsewhere, by group."""
+
+    pages: dict[str, list[int]]  # all of them, in order
+    empty: dict[str, dict[Key, int]]  # those that are yet to be filled
+
+
 def _root(salt: str | None, lora: str | None) -> Key:
     return hashlib.sha256(ascii((salt, lora)).encode()).digest()
 
@@ -164,6 +172,37 @@ class PrefixAllocator(Allocator):
             holding.append(pages)
             for page, key in zip(pages, keys, strict=True):
                 self._page_pools[name].publish(page, key)
+
+    def keys_of(self, sequence: Hashable, length: int) -> dict[str, list[Key]]:
+        """The keys of what a matched sequence needs to resume after `length`, in whole pages."""
+        keys, pages = self._trails[sequence].keys, length // self.geometry.page_size
+        return {
+            name: [keys[page] for page in self._needed(name, pages)] if pages else []
+            for name in self._page_pools
+        }
+
+    def missing(self, keys: Mapping[str, list[Key]]) -> set[Key]:
+        """Those of each group's keys that it has no page for."""
+        return {key for name, own in keys.items() for key in own if not self._has(name, key)}
+
+    def reserve(self, keys: Mapping[str, list[Key]]) -> Reservation:
+        """Holds a page for each key, until `settle`. The pools must have room for them."""
+        reservation = Reservation({}, {})
+        for name, own in keys.items():
+            places = self._secure(name, [key for key in own if self._has(name, key)])
+            absent = [key for key in own if key not in places]
+            empty = dict(zip(absent, self._take(name, len(absent)), strict=True))
+            in_order = (empty.get(key, places.get(key)) for key in own)
+            reservation.pages[name] = [page for page in in_order if isinstance(page, int)]
+            reservation.empty[name] = empty
+        return reservation
+
+    def settle(self, reservation: Reservation, filled: bool) -> None:
+        """Lets go of the pages. If the empty ones have been filled, they join the cache."""
+        for name, page_pool in self._page_pools.items():
+            for key, page in reservation.empty[name].items() if filled else ():
+                page_pool.publish(page, key)
+            page_pool.release(reservation.pages[name][::-1])
 
     def drain(self) -> list[Transfer]:
         """Returns the pending transfers, and forgets them."""

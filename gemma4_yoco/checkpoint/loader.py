@@ -12,6 +12,7 @@ from gemma4_yoco.checkpoint.opening import open_checkpoint
 from gemma4_yoco.checkpoint.source import Checkpoint
 from gemma4_yoco.errors import SettingError
 from gemma4_yoco.models import partition
+from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.models.model import Model, Origin, check_loaded
 from gemma4_yoco.models.registry import weight_bytes
 from gemma4_yoco.runtime import sharding
@@ -53,9 +54,11 @@ def load(
     return model_of(checkpoint, dtype, mesh)
 
 
-def model_of(checkpoint: Checkpoint, dtype: np.dtype, mesh: Mesh | None) -> Model:
+def model_of(
+    checkpoint: Checkpoint, dtype: np.dtype, mesh: Mesh | None, part: ModelConfig | None = None
+) -> Model:
     origin = Origin(digest_of_files(checkpoint.tokenizer_files().values()), checkpoint)
-    return Model.of(checkpoint.load(dtype, mesh), checkpoint.generation, mesh, origin)
+    return Model.of(checkpoint.load(dtype, mesh, part), checkpoint.generation, mesh, origin)
 
 
 def checkpoint_of(model: Model) -> Checkpoint:

@@ -62,11 +62,13 @@ class Checkpoint:
         """The branch, tag or commit that was asked for."""
         return None if self.snapshot is None else self.snapshot.revision
 
-    def load(self, dtype: DTypeLike, mesh: Mesh | None = None) -> Decoder:
-        """The model, on the mesh or the default device. Checks all weights before reading one."""
+    def load(
+        self, dtype: DTypeLike, mesh: Mesh | None = None, part: ModelConfig | None = None
+    ) -> Decoder:
+        """The model or a part, on the mesh or the default device. Checks all weights first."""
         weights = self.weights()
         abstract, structure = jax.tree.flatten(
-            abstract_model(self.config), is_leaf=lambda node: isinstance(node, FP8)
+            abstract_model(part or self.config), is_leaf=lambda node: isinstance(node, FP8)
         )
         fill = partial(weights.fill, dtype=jnp.dtype(dtype))
         pending = self.track("Loading weights", abstract)

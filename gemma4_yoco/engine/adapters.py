@@ -27,16 +27,19 @@ _FORMAT_SUFFIX = re.compile(r"(-(unsloth|bnb|[48]bit|fp8|bf16|dynamic))+$")
 class Adapters:
     by_name: Mapping[str, Adapter]
     model: ModelConfig
+    loaded: ModelConfig  # the part of it that the engine has
 
     def weight_bytes(self, dtype: np.dtype) -> int:
         ranks = [adapter.ranks(self.model) for adapter in self.by_name.values()]
-        return stack_bytes(self.model, ranks, dtype)
+        return stack_bytes(self.loaded, ranks, dtype)
 
     def read(self, dtype: np.dtype) -> Stacks:
-        return stack(self.model, [own.read(self.model) for own in self.by_name.values()], dtype)
+        return stack(self.loaded, [own.read(self.model) for own in self.by_name.values()], dtype)
 
 
-def plan_adapters(lora_modules: Any, base: Checkpoint, devices: int) -> Adapters:
+def plan_adapters(
+    lora_modules: Any, base: Checkpoint, devices: int, loaded: ModelConfig | None = None
+) -> Adapters:
     modules = {} if lora_modules is None else lora_modules
     if not isinstance(modules, Mapping) or not all(
         name and isinstance(name, str) and isinstance(path, str | os.PathLike)
@@ -51,7 +54,7 @@ def plan_adapters(lora_modules: Any, base: Checkpoint, devices: int) -> Adapters
     for adapter in adapters.values():
         _check_base(adapter, base)
         _check_tokenizer(adapter, base)
-    return Adapters(adapters, base.config)
+    return Adapters(adapters, base.config, loaded or base.config)
 
 
 def _check_base(adapter: Adapter, base: Checkpoint) -> None:

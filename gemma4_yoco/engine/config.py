@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from jax.sharding import Mesh
@@ -17,6 +17,8 @@ from gemma4_yoco.engine import memory
 from gemma4_yoco.engine.adapters import Adapters, plan_adapters
 from gemma4_yoco.errors import SettingError
 from gemma4_yoco.models import partition
+from gemma4_yoco.models.assistant import LOOK_BACK, widened
+from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.models.kv_cache import backend_for, geometry_for
 from gemma4_yoco.models.model import Model
 from gemma4_yoco.models.registry import weight_bytes
@@ -25,8 +27,10 @@ from gemma4_yoco.runtime import sharding
 from gemma4_yoco.runtime.device import Device
 from gemma4_yoco.sampling.validation import integer
 from gemma4_yoco.speculative.drafter import Drafting, plan_drafts
-from kv_layout import Geometry
+from kv_layout import Geometry, Group
 from pallas_kernels import Backend
+
+type Role = Literal["prefill", "decode"]
 
 
 @dataclass(frozen=True)
@@ -92,10 +96,21 @@ class EngineConfig:
     kv_cache_bytes: int
     max_num_seqs: int  # `limits` has fewer of these two if memory is short
     max_batch_tokens: int
+    model: ModelConfig  # the part of the checkpoint's that is loaded
+    role: Role | None  # of a worker that shares each request with another
 
     @property
     def dtype(self) -> np.dtype:
         return self.geometry.dtype
+
+    @property
+    def kept_geometry(self) -> Geometry:
+        """The geometry to lend pages by. A prefill worker's peer may have an assistant."""
+        if self.role != "prefill":
+            return self.drafting.kept(self.geometry)
+        groups = self.geometry.groups
+        wide = (widened(g, LOOK_BACK) if isinstance(g, Group) else g for g in groups)
+        return replace(self.geometry, groups=tuple(wide))
 
     @cached_property
     def backend(self) -> Backend:
@@ -106,7 +121,7 @@ class EngineConfig:
         args, model, count = self.args, self.checkpoint.config, sharding.size_of(self.mesh)
         self.device.check_fits(self.weight_bytes)
         limits = memory.fit(
-            self.drafting.kept(self.geometry),
+            self.kept_geometry,
             self.kv_cache_bytes,
             model.max_positions,
             max_model_len=args.max_model_len,
@@ -128,13 +143,18 @@ class EngineConfig:
 
 
 def resolve(
-    args: EngineArgs, *, sharing: Model | None = None, device: Device | None = None
+    args: EngineArgs,
+    *,
+    sharing: Model | None = None,
+    device: Device | None = None,
+    role: Role | None = None,
 ) -> EngineConfig:
     """Starts JAX if need be, and settles every default.
 
     `sharing` is a loaded model, whose weights the engine will use. `device` stands in for
     each of the real ones, to plan for.
     """
+    _check_role(args, role)
     if device is None:
         devices.start(args.gpu_memory_utilization or devices.GPU_MEMORY_UTILIZATION)
     if sharing:
@@ -148,7 +168,7 @@ def resolve(
             revision=args.revision,
         )
         mesh = None if device else partition.mesh_for(checkpoint.config, args.tensor_parallel)
-    model = checkpoint.config
+    model = replace(checkpoint.config, self_decoder_only=role == "prefill")
     count: Any = args.tensor_parallel if device else sharding.size_of(mesh)
     partition.check_divides(model, count)
     if (length := args.max_model_len or 0) > (positions := model.max_positions):
@@ -158,8 +178,9 @@ def resolve(
     dtype = sharing.dtype if sharing else resolve_dtype(args.dtype, checkpoint, device)
     drafting = plan_drafts(model, args.draft, args.num_draft_tokens, count, args.progress)
     weights = 0 if sharing else weight_bytes(model, dtype, count)
-    adapters = plan_adapters(args.lora_modules, checkpoint, count)
+    adapters = plan_adapters(args.lora_modules, checkpoint, count, model)
     weights += drafting.weight_bytes(dtype, count) + adapters.weight_bytes(dtype)
+    staging = memory.STAGING_BYTES if role else 0
     return EngineConfig(
         args,
         checkpoint,
@@ -169,10 +190,22 @@ def resolve(
         drafting,
         adapters,
         weights,
-        args.kv_cache_bytes or memory.default_cache_bytes(device, weights),
+        args.kv_cache_bytes or memory.default_cache_bytes(device, weights + staging),
         args.max_num_seqs or devices.default_num_seqs(device.is_cpu),
         args.max_batch_tokens or devices.default_batch_tokens(device.is_cpu),
+        model,
+        role,
     )
+
+
+def _check_role(args: EngineArgs, role: Role | None) -> None:
+    if role and not args.prefix_cache:
+        raise SettingError(f"a {role} worker needs the prefix cache, whose keys name the pages")
+    if role == "prefill" and (args.draft is not None or not args.fast_prefill):
+        raise SettingError(
+            "a prefill worker has no cross-decoder; give draft and no-fast-prefill to the decode "
+            "worker alone"
+        )
 
 
 def _check_shareable(args: EngineArgs, loaded: Model) -> None:

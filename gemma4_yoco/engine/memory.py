@@ -14,6 +14,7 @@ from gemma4_yoco.runtime.device import GIB, Device, format_bytes, host_bytes, is
 from kv_layout import AnyGroup, Geometry, Group
 
 WORKSPACE_BYTES = 3 * GIB  # left free on the device for a step's temporaries
+STAGING_BYTES = GIB  # of pages on their way between two workers, outside the pools of each
 STEP_OUTPUT_BYTES = GIB // 4  # of whole distributions or hidden states
 _DRAFT_ROWS = 160  # drawing from so many takes 1 GiB, and arithmetic starts to bound the step
 _MULTI_STEP_BYTES = 32 * GIB  # about 10 ms of reading weights. A launch takes the host up to 6 ms

@@ -8,7 +8,7 @@ prompt to compute, one launch may run several decode steps.
 
 import sys
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -53,8 +53,10 @@ class Scheduler:
         self.packer = Packer(limits, self.allocator)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
+        # Owners of pages that are on their way to or from another worker. Each lets go in time.
+        self.parked: set[Hashable] = set()
         self._slots = list(range(limits.max_num_seqs))
-        self._refused: Sequence | None = None  # no use trying it again until another finishes
+        self.refused: Sequence | None = None  # no use trying it again until another finishes
 
     def next_step(self) -> Step | None:
         """Plans a step and counts it as run: the device takes steps in order.
@@ -106,14 +108,30 @@ class Scheduler:
     def finish(self, sequence: Sequence) -> None:
         """Takes a sequence out, wherever it is. Its steps in flight still run."""
         if sequence.slot >= 0:
-            self._publish(sequence)
-            self.running.remove(sequence)
-            self._slots.append(sequence.slot)
-            sequence.slot = -1
+            self._leave_slot(sequence)
         elif not sequence.retired and sequence in self.waiting:
             self.waiting.remove(sequence)
-        self._refused = None
+        self.unpark(sequence)
         self.allocator.free(sequence)
+
+    def unpark(self, owner: Hashable) -> None:
+        """Notes that an owner has let go of its pages."""
+        self.parked.discard(owner)
+        self.refused = None
+
+    def match(self, sequence: Sequence) -> int:
+        """How many of a waiting sequence's tokens the prefix cache has."""
+        if not self.prefixes:
+            return 0
+        needed = sequence.tokens[: sequence.next_row]
+        return self.prefixes.match(sequence, needed, sequence.cache_salt, sequence.lora)
+
+    def has_room(self, sequences: Iterable[Sequence]) -> bool:
+        """Whether the pools can hold these matched sequences too, if all hit the prefix cache."""
+        spare = self._spare_pages()
+        for sequence in sequences:
+            self._deduct(spare, sequence, self._geometry.page_size)
+        return min(spare.values()) >= 0
 
     def preview(self) -> Iterator[StepShape]:
         """The coming steps' shapes, assuming no early stop and no prefix hit, to precompile."""
@@ -131,12 +149,22 @@ class Scheduler:
 
     def _after_launch(self, sequence: Sequence) -> None:
         """Publishes and frees the pages that the last step has finished with."""
-        if sequence.num_computed >= sequence.length:
-            sequence.retired = True
+        sequence.retired = sequence.num_computed >= sequence.length
+        if sequence.retired and not sequence.on_parked:
             self.finish(sequence)
         elif sequence.num_computed:
             self._publish(sequence)
             self.allocator.trim(sequence, sequence.num_computed)
+        if sequence.retired and sequence.on_parked:
+            self._leave_slot(sequence)
+            self.parked.add(sequence)
+            sequence.on_parked()
+
+    def _leave_slot(self, sequence: Sequence) -> None:
+        self._publish(sequence)
+        self.running.remove(sequence)
+        self._slots.append(sequence.slot)
+        sequence.slot = -1
 
     def _publish(self, sequence: Sequence) -> None:
         if self.prefixes:
@@ -150,24 +178,22 @@ class Scheduler:
             return admitted
         prefilling, spare = [s for s in self.running if s.num_uncomputed], None
         for sequence in self._next_in_line(prefilling):
-            hit = 0
-            if self.prefixes:
-                needed = sequence.tokens[: sequence.next_row]
-                hit = self.prefixes.match(sequence, needed, sequence.cache_salt, sequence.lora)
-                if self.prefixes.is_being_computed(sequence, _WORTH_SHARING, by=prefilling):
-                    continue
+            hit, prefixes = self.match(sequence), self.prefixes
+            if prefixes and prefixes.is_being_computed(sequence, _WORTH_SHARING, by=prefilling):
+                continue
             spare = spare or self._spare_pages()
-            for name, pages in self._claim(sequence, sequence.num_tokens - hit).items():
-                shared = self.prefixes.shared_pages(sequence, name) if self.prefixes else 0
-                spare[name] -= pages - shared
-            if min(spare.values()) < 0 and self.running:
+            self._deduct(spare, sequence, sequence.num_tokens - hit)
+            if min(spare.values()) < 0 and (self.running or self.parked):
                 # Prompts in prefill will free their chunks, and publish their pages.
-                self._refused = None if prefilling else sequence
+                self.refused = None if prefilling else sequence
                 break
             self.waiting.remove(sequence)
             self._start(sequence, hit)
-            admitted.append(sequence)
-            prefilling.append(sequence)
+            if sequence.num_uncomputed:
+                admitted.append(sequence)
+                prefilling.append(sequence)
+            else:  # only its pages were wanted, and the prefix cache had them all
+                self._after_launch(sequence)
         return admitted
 
     def _next_in_line(self, prefilling: list[Sequence]) -> Iterator[Sequence]:
@@ -181,7 +207,7 @@ class Scheduler:
         most = max(most - max(most // 8, 1), 1)
         longest = _longest_admissible(prefilling, budget)
         for sequence in list(islice(self.waiting, _LOOKAHEAD)):
-            if sequence.in_flight or sequence is self._refused:
+            if sequence.in_flight or sequence is self.refused:
                 return
             if sequence.num_tokens <= longest and (
                 sequence.client is None or held[sequence.client] < most
@@ -199,6 +225,11 @@ class Scheduler:
             name: self.allocator.free_pages(name) - sum(claim[name] for claim in claims)
             for name in self._limits.pages
         }
+
+    def _deduct(self, spare: dict[str, int], sequence: Sequence, num_uncomputed: int) -> None:
+        for name, pages in self._claim(sequence, num_uncomputed).items():
+            shared = self.prefixes.shared_pages(sequence, name) if self.prefixes else 0
+            spare[name] -= pages - shared
 
     def _claim(self, sequence: Sequence, num_uncomputed: int) -> dict[str, int]:
         """The pages that a sequence has yet to take for its prompt, and for a page of its own."""
@@ -222,7 +253,7 @@ class Scheduler:
             self.counters.cached_tokens += hit
 
     def _preempt(self, sequence: Sequence) -> None:
-        assert len(self.running) > 1, "the pools hold any one sequence"
+        assert len(self.running) > 1 or self.parked, "the pools hold any one sequence"
         self.finish(sequence)
         self.waiting.appendleft(sequence)
         self.counters.preemptions += 1

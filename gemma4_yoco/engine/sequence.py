@@ -1,6 +1,6 @@
 """What the host knows of one sequence. The device is up to two launches further on."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +22,8 @@ class Sequence:
         self.lora: str | None = None  # its adapter's name
         self.client: Hashable = None  # sequences with the same one share a limit on slots
         self.has_grammar = False  # the host must see each token before the next is drawn
+        # If set, the sequence keeps its pages once it is computed, until `Scheduler.finish`.
+        self.on_parked: Callable[[], None] | None = None
 
         self.slot = -1  # its row of the device's token state
         self.num_computed = 0  # by the steps planned so far, unconfirmed drafts aside

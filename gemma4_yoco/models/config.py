@@ -92,6 +92,7 @@ class ModelConfig:
     assistant: AssistantConfig | None = None  # set if this model only drafts for another
     norm_offset: float = 0.0  # what the checkpoint leaves out of its norms' weights
     quantization: Literal["fp8"] | None = None  # of the layers' matrices, on the device
+    self_decoder_only: bool = False  # a prefill worker's model, which writes KV and gives no logits
 
     @property
     def kv_layers(self) -> int:

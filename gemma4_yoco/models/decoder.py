@@ -43,6 +43,13 @@ def call_layer(layer: Callable[..., Any], *args: Any) -> Any:
 _call_rematerialized = jax.jit(jax.checkpoint(lambda layer, *args: layer(*args)))
 
 
+class _InputNorm(nnx.Module):
+    """All that the self-decoder uses of the layer that the cut runs through."""
+
+    def __init__(self, layer: Any) -> None:
+        self.attention_in = layer.attention_in
+
+
 class Decoder(nnx.Module):
     """A decoder-only model, built from a family's vocabulary and layers.
 
@@ -60,6 +67,13 @@ class Decoder(nnx.Module):
     @property
     def dtype(self) -> np.dtype:
         return self.vocabulary.table.dtype
+
+    def drop_cross_decoder(self) -> None:
+        """Leaves only the weights that writing keys and values needs."""
+        whole, cut = self.config.self_layers, self.config.cross_layers[:1]
+        kept = [self.layers[layer] for layer in whole]
+        self.layers = nnx.List([*kept, *(_InputNorm(self.layers[layer]) for layer in cut)])
+        self.vocabulary.untied = nnx.data(None)
 
     def layer_inputs(
         self, tokens: Int[Array, " tokens"], layers: range, backend: Backend

@@ -162,6 +162,10 @@ class Gemma4(Decoder):
         size = config.per_layer_size
         self.inputs_norm = norm_weight("per_layer_projection_norm", size) if size else None
 
+    def drop_cross_decoder(self) -> None:
+        super().drop_cross_decoder()
+        self.cross_inputs = nnx.data(None)
+
     def layer_inputs(
         self, tokens: Int[Array, " tokens"], layers: range, backend: Backend
     ) -> Sequence[LayerInput | None]:

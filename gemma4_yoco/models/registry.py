@@ -27,6 +27,8 @@ _FAMILIES: dict[str, Callable[[ModelConfig], Decoder]] = {
 def abstract_model(config: ModelConfig) -> Decoder:
     """The model with a `WeightSpec` in place of each array."""
     model: Any = Assistant(config) if config.assistant else _FAMILIES[config.family](config)
+    if config.self_decoder_only:
+        model.drop_cross_decoder()
     if config.quantization is None:
         return model
     return jax.tree.map(lambda leaf: leaf.quantized() if leaf.quantizable else leaf, model)
