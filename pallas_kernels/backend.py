@@ -30,9 +30,18 @@ class Backend(StrEnum):
     REFERENCE = "reference"  # plain float32 maths, with quadratic memory
 
 
-# Each backend's module in an operation's folder.
-_MODULES = {Backend.MOSAIC: "sm90", Backend.XLA: "xla", Backend.REFERENCE: "reference"}
-_OPERATIONS = ("attention", "gated_delta", "grouped_matmul", "kv_write", "matmul", "norm", "rope")
+# The module in each operation's folder that holds a Mosaic backend's kernels.
+KERNELS = {
+    Backend.MOSAIC: {
+        "attention": "sm90",
+        "kv_write": "sm90",
+        "rope": "mosaic",
+        "norm": "mosaic",
+        "matmul": "sm90",
+        "grouped_matmul": "sm90",
+        "gated_delta": "sm90",
+    },
+}
 
 
 def implementation(operation: str, backend: Backend) -> ModuleType:
@@ -40,8 +49,9 @@ def implementation(operation: str, backend: Backend) -> ModuleType:
 
     Mosaic's interface changes with JAX's releases, and a failure there must not stop the others.
     """
+    module = KERNELS[backend][operation] if backend in KERNELS else backend.value
     try:
-        return import_module(f"pallas_kernels.{operation}.{_MODULES[backend]}")
+        return import_module(f"pallas_kernels.{operation}.{module}")
     except Exception as error:
         raise BackendError(
             f"the {backend} kernels do not import on JAX {jax.__version__}: {error!r}"
@@ -113,7 +123,7 @@ def _shape_obstacle(groups: Iterable[AnyGroup], dtype: DTypeLike) -> str | None:
 @cache
 def _import_obstacle() -> str | None:
     try:
-        for operation in _OPERATIONS:
+        for operation in KERNELS[Backend.MOSAIC]:
             implementation(operation, Backend.MOSAIC)
     except BackendError as error:
         return f"{error}; the cuda and cuda12 extras install the JAX that they were tested on"

@@ -57,8 +57,8 @@ from gemma4_yoco import LLM, SamplingParams
 llm = LLM("random:tiny", max_model_len=32, max_num_seqs=1, attention="xla")
 assert len(llm.generate([1, 2], SamplingParams(max_tokens=2, ignore_eos=True))[0].token_ids) == 2
 import gemma4_yoco.functional.api, gemma4_yoco.cli, gemma4_yoco.server
-mosaic = ("jax.experimental.mosaic", "jax.experimental.pallas.mosaic_gpu")
-loaded = [name for name in sys.modules if "sm90" in name or name.startswith(mosaic)]
+mosaic = ("jax.experimental.mosaic", "jax.experimental.pallas.mosaic_gpu", "pallas_kernels.mosaic")
+loaded = [name for name in sys.modules if name.startswith(mosaic)]
 assert not loaded, loaded
 """
 
@@ -66,7 +66,7 @@ assert not loaded, loaded
 INTERNALS = {
     "gemma4_yoco/compat.py",
     "gemma4_yoco/runtime/dispatch.py",
-    "pallas_kernels/sm90/internals.py",
+    "pallas_kernels/mosaic/internals.py",
 }
 PRIVATE_MODULE = re.compile(r"jaxlib|jax\.(lib|interpreters|extend\.mlir|experimental\.mosaic)\b")
 OTHERS_ATTRIBUTES = {

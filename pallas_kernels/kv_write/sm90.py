@@ -14,8 +14,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from kv_layout import Pool
-from pallas_kernels.sm90 import hopper
-from pallas_kernels.sm90.hopper import MAX_COPY_WIDTH, Ref
+from pallas_kernels.mosaic import common
+from pallas_kernels.mosaic.common import Ref
+from pallas_kernels.mosaic.hopper import MAX_COPY_WIDTH
 
 _TOKENS = 8  # of one thread block
 
@@ -46,7 +47,7 @@ def write(
             pl.when(page >= 0)(partial(plgpu.copy_smem_to_gmem, stage.at[t], target))
         plgpu.wait_smem_to_gmem(0)
 
-    hopper.kernel(
+    common.kernel(
         write_kv,
         scratch_types=[plgpu.SMEM((count, heads, *row), kv.dtype), plgpu.Barrier()],
         grid={"block": tokens // count},

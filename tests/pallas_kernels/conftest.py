@@ -8,7 +8,7 @@ from kv_layout import Layout
 from pallas_kernels import Backend
 from pallas_kernels.attention.sm90 import gather
 from pallas_kernels.matmul.sm90 import mxfp4
-from pallas_kernels.sm90 import internals
+from pallas_kernels.mosaic import internals
 
 
 @pytest.fixture(params=list(Layout))

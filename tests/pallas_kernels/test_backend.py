@@ -1,5 +1,6 @@
 """The choice of a backend on a Hopper GPU, where Mosaic may fail to import."""
 
+import re
 import sys
 from functools import cache
 from pathlib import Path
@@ -25,7 +26,9 @@ def hopper(monkeypatch):
 
 @pytest.fixture
 def broken_mosaic(monkeypatch):
-    for name in [name for name in sys.modules if "sm90" in name]:
+    for name in [
+        name for name in sys.modules if re.search(r"^pallas_kernels.*(sm\d0|mosaic)", name)
+    ]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "jax.experimental.mosaic.gpu", None)
 
@@ -33,8 +36,9 @@ def broken_mosaic(monkeypatch):
 def test_choosing_mosaic_imports_the_kernels_of_every_operation():
     assert choose_backend("auto", *POOLS) is choose_backend("mosaic", *POOLS) is Backend.MOSAIC
     operations = {api.parent.name for api in Path(pallas_kernels.__path__[0]).glob("*/api.py")}
-    assert operations == set(backend._OPERATIONS)
-    assert all(f"pallas_kernels.{operation}.sm90" in sys.modules for operation in operations)
+    modules = backend.KERNELS[Backend.MOSAIC]
+    assert operations == modules.keys()
+    assert all(f"pallas_kernels.{name}.{modules[name]}" in sys.modules for name in operations)
 
 
 def test_auto_takes_xla_and_warns_once_if_mosaic_does_not_import(broken_mosaic, caplog):

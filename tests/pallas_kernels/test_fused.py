@@ -9,12 +9,13 @@ import pytest
 
 from kv_layout import Layout
 from pallas_kernels import Backend
+from pallas_kernels.card import H100
 from pallas_kernels.matmul.api import gated_matmul, matmul, normed_matmul
 from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.matmul.sm90 import gated_gemm
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.types import Normed, Residual
-from pallas_kernels.rope import sm90 as rope_kernel
+from pallas_kernels.rope import mosaic as rope_kernel
 from pallas_kernels.rope.api import rotate_and_write
 from pallas_kernels.rope.types import Rotation
 from tests.pallas_kernels.cases import LAYER, Case, assert_rows_close
@@ -89,7 +90,7 @@ def test_the_matmuls_take_fp8_weights_at_any_number_of_rows(backend, normal, row
 
 def test_a_gated_matmul_of_many_rows_takes_its_tiles_in_turn(backend, normal, monkeypatch):
     """Each block has several tiles, and the last tile of rows is partial."""
-    monkeypatch.setattr(gated_gemm, "SMS", 4)
+    monkeypatch.setattr(gated_gemm, "current_card", lambda: H100._replace(sms=4))
     monkeypatch.setattr(gated_gemm, "_BAND", 3)
     x, weight = normal(696, 192), normal(512, 192, std=1 / 14)
     gate, up = np.split(f32(x) @ f32(weight).T, 2, axis=1)

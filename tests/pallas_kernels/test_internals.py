@@ -12,9 +12,9 @@ from jax.experimental.mosaic.gpu import core
 from pallas_kernels import Backend
 from pallas_kernels.matmul.sm90 import tiled_gemm
 from pallas_kernels.matmul.sm90.weights import Weights
+from pallas_kernels.mosaic import internals
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.types import Residual
-from pallas_kernels.sm90 import internals
 from tests.pallas_kernels.weights import random_weight
 
 

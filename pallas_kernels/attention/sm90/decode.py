@@ -28,17 +28,9 @@ from pallas_kernels.attention.sm90.merge import merge
 from pallas_kernels.attention.sm90.ring import BLOCK, MASKED, Keys, Pieces, Ring
 from pallas_kernels.attention.sm90.tuning import DecodePlan
 from pallas_kernels.attention.spans import Spans, oldest_key, sink_weight
-from pallas_kernels.sm90 import hopper
-from pallas_kernels.sm90.hopper import (
-    SWIZZLE_ROWS,
-    SWIZZLED,
-    Ref,
-    div,
-    down,
-    iota,
-    rem,
-    store_transposed,
-)
+from pallas_kernels.mosaic import common, hopper
+from pallas_kernels.mosaic.common import SWIZZLE_ROWS, SWIZZLED, Ref, div, down, iota, rem
+from pallas_kernels.mosaic.hopper import store_transposed
 
 
 class Finish(NamedTuple):
@@ -188,17 +180,17 @@ def _attend(
             out *= down(1 / row_sum, dim)
             if finish:  # q_smem is tiled, and a copy cannot take part of a tile
                 out = plgpu.layout_cast(out.astype(q.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
-                hopper.store_small(heads_smem.transpose((1, 0)), out)
+                common.store_small(heads_smem.transpose((1, 0)), out)
                 plgpu.commit_smem()
                 means = heads_smem.at[pl.ds(rem(head * finish.group, pairs), finish.group)]
             else:
-                hopper.store_small(log_weights_ref.at[i, head, split], row_max + jnp.log2(row_sum))
+                common.store_small(log_weights_ref.at[i, head, split], row_max + jnp.log2(row_sum))
                 store_transposed(means := q_smem, out)
             plgpu.copy_smem_to_gmem(means, means_ref.at[i, head, split])
             plgpu.wait_smem_to_gmem(0)
 
     grid = (seqs, kv_heads, plan.splits)
-    return hopper.kernel(
+    return common.kernel(
         decode_attention,
         grid=dict(zip(("sequence", "head", "split"), grid, strict=True)),
         out_type=(

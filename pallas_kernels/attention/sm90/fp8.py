@@ -20,9 +20,10 @@ from jaxtyping import Array, Float
 
 from kv_layout import Pool
 from pallas_kernels.attention.sm90.ring import BLOCK, Keys, Ring
+from pallas_kernels.mosaic import common, internals
+from pallas_kernels.mosaic.common import STRIP, SWIZZLED, Ref, div, rem
+from pallas_kernels.mosaic.hopper import MAX_COPY_WIDTH
 from pallas_kernels.quantized import E4M3
-from pallas_kernels.sm90 import hopper, internals
-from pallas_kernels.sm90.hopper import MAX_COPY_WIDTH, STRIP, SWIZZLED, Ref, div, rem
 
 _COPY_ALIGNMENT = 32  # float32 scales: a copy moves, and lands on, a multiple of 128 bytes
 
@@ -39,7 +40,7 @@ class ConvertingRing(Ring):
     def with_stages(cls, pool: Pool, slots: int, stages: int, readers: int, loaders: int) -> Self:
         dim, rows = pool.group.head_dim, min(pool.page_size, BLOCK)
         width, pieces = min(dim, MAX_COPY_WIDTH), BLOCK // rows
-        transforms = hopper.swizzled(pool.data.dtype, STRIP)
+        transforms = common.swizzled(pool.data.dtype, STRIP)
         return cls(
             plgpu.SMEM((slots, BLOCK, dim), jnp.bfloat16, transforms=SWIZZLED),
             plgpu.Barrier(num_barriers=slots),

@@ -14,8 +14,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from pallas_kernels.attention.sm90.ring import BLOCK, Keys, Ring
-from pallas_kernels.sm90 import internals
-from pallas_kernels.sm90.hopper import LANES, STRIP, SWIZZLE_ROWS, Ref, div, rem
+from pallas_kernels.mosaic import internals
+from pallas_kernels.mosaic.common import LANES, STRIP, SWIZZLE_ROWS, Ref, div, rem
 
 _CHUNK = internals.CP_ASYNC_BYTES // 2  # bfloat16 channels in one lane's copy
 _CHUNKS = STRIP // _CHUNK

@@ -14,8 +14,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.spans import sink_weight
-from pallas_kernels.sm90 import hopper
-from pallas_kernels.sm90.hopper import LANES, SWIZZLE_ROWS, SWIZZLED, Ref, div, load_vector
+from pallas_kernels.mosaic import common, hopper
+from pallas_kernels.mosaic.common import LANES, SWIZZLE_ROWS, SWIZZLED, Ref, div, load_vector
 
 TILE = 64  # the matmul takes a multiple of this many splits
 _CHANNELS = 64  # of one matmul
@@ -54,7 +54,7 @@ def _one_by_one(
         )
         out[token, head] = jnp.where(jnp.full(dim, sequence) >= 0, mean, 0).astype(out.dtype)
 
-    return hopper.kernel(
+    return common.kernel(
         merge_splits,
         grid={"token": tokens, "head": heads},
         out_type=jax.ShapeDtypeStruct((tokens, heads, dim), means.dtype),
@@ -98,7 +98,7 @@ def _as_matmul(
         @pl.when(sequence < 0)
         def _() -> None:
             zeros = plgpu.layout_cast(jnp.zeros(_CHANNELS, out.dtype), per_row)
-            hopper.store_small(target, zeros)
+            common.store_small(target, zeros)
 
         @pl.when(sequence >= 0)
         def _() -> None:
@@ -106,9 +106,9 @@ def _as_matmul(
             channels = pl.ds(column * dim + part * _CHANNELS, _CHANNELS)
             plgpu.copy_gmem_to_smem(means.at[ours, channels], means_smem, landed)
             logs = plgpu.load(log_weights.at[ours, column], layout=per_row, optimized=False)
-            logs = hopper.across(logs, SWIZZLE_ROWS)
+            logs = common.across(logs, SWIZZLE_ROWS)
             row_max = logs.max(axis=0)
-            weights = jnp.exp2(logs - hopper.down(row_max, splits)).astype(out.dtype)
+            weights = jnp.exp2(logs - common.down(row_max, splits)).astype(out.dtype)
             hopper.store_transposed(weights_smem, weights)
             row_sum = weights.astype(jnp.float32).sum(axis=0)
             if sinks is not None:
@@ -116,10 +116,10 @@ def _as_matmul(
 
             plgpu.barrier_wait(landed)
             weighted = hopper.matmul(means_smem.transpose((1, 0)), weights_smem.transpose((1, 0)))
-            mean = weighted / hopper.down(row_sum, _CHANNELS)
-            hopper.store_small(target, mean.max(axis=1))
+            mean = weighted / common.down(row_sum, _CHANNELS)
+            common.store_small(target, mean.max(axis=1))
 
-    return hopper.kernel(
+    return common.kernel(
         merge_splits,
         grid={"token": tokens, "head": heads, "part": dim // _CHANNELS},
         out_type=jax.ShapeDtypeStruct((tokens, heads, dim), means.dtype),

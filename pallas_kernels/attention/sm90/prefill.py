@@ -27,8 +27,8 @@ from kv_layout import Pool
 from pallas_kernels.attention.sm90.ring import BLOCK, MASKED, Keys, Pieces, Ring
 from pallas_kernels.attention.sm90.tuning import Buffers
 from pallas_kernels.attention.spans import Spans, oldest_key, sink_weight
-from pallas_kernels.sm90 import hopper
-from pallas_kernels.sm90.hopper import SWIZZLE_ROWS, SWIZZLED, Ref, div, iota, rem
+from pallas_kernels.mosaic import common, hopper
+from pallas_kernels.mosaic.common import SWIZZLE_ROWS, SWIZZLED, Ref, div, iota, rem
 
 _ROWS = 64  # of one wgmma
 _SCORES = (_ROWS, BLOCK)
@@ -194,8 +194,8 @@ def attend(
     members = jnp.stack(  # each tile's range of sequences
         [jnp.sum(spans.starts[1:] <= edges[:-1], 1), jnp.sum(spans.starts[:-1] < edges[1:], 1)]
     )
-    halves = plgpu.SMEM((2, *_SCORES), jnp.float32, transforms=hopper.swizzled(jnp.float32))
-    out = hopper.kernel(
+    halves = plgpu.SMEM((2, *_SCORES), jnp.float32, transforms=common.swizzled(jnp.float32))
+    out = common.kernel(
         prefill_attention,
         grid={"block": tiles * heads},
         out_type=jax.ShapeDtypeStruct(flat.shape, q.dtype),

@@ -16,8 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from kv_layout import Pool
-from pallas_kernels.sm90 import internals
-from pallas_kernels.sm90.hopper import STRIP, SWIZZLED, Ref, div, iota, rem
+from pallas_kernels.mosaic import internals
+from pallas_kernels.mosaic.common import STRIP, SWIZZLED, Ref, div, iota, rem
 
 BLOCK = 64
 MASKED = -1e30  # the running maximum of a row that has seen no key; finite, so that it cancels

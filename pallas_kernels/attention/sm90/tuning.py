@@ -7,7 +7,9 @@ from pallas_kernels.attention.sm90 import merge
 from pallas_kernels.attention.sm90.fp8 import ConvertingRing
 from pallas_kernels.attention.sm90.gather import GatheringRing
 from pallas_kernels.attention.sm90.ring import BLOCK, Ring
-from pallas_kernels.sm90.hopper import MAX_COPY_WIDTH, SMS, SWIZZLE_ROWS
+from pallas_kernels.card import current_card
+from pallas_kernels.mosaic.common import SWIZZLE_ROWS
+from pallas_kernels.mosaic.hopper import MAX_COPY_WIDTH
 
 _SMEM_BYTES = 224 * 1024  # of 227 KiB; the rest is for barriers and reductions
 _MAX_SCALE_BYTES = 1024  # of one FP8 stage
@@ -58,6 +60,6 @@ def for_decode(pool: Pool, batch: Batch, rows: int) -> DecodePlan:
     if group.window is not None:
         keys = min(keys, group.window + batch.max_query_len - 1)
     most_blocks = -(-(keys - 1) // BLOCK) + 1
-    splits = max(min(SMS // (batch.num_seqs * group.kv_heads), most_blocks), 1)
+    splits = max(min(current_card().sms // (batch.num_seqs * group.kv_heads), most_blocks), 1)
     splits = 1 if most_blocks <= _UNSPLIT_BLOCKS else splits // merge.TILE * merge.TILE or splits
     return DecodePlan(buffers, splits)

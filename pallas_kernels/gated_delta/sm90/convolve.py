@@ -17,8 +17,8 @@ from pallas_kernels.gated_delta.reference import NORM_EPS
 from pallas_kernels.gated_delta.slots import History
 from pallas_kernels.gated_delta.sm90.chunks import CHUNK, Chunks
 from pallas_kernels.gated_delta.sm90.tiles import OPERAND, operand_buffer, publish, spread
-from pallas_kernels.sm90 import hopper
-from pallas_kernels.sm90.hopper import Ref, iota
+from pallas_kernels.mosaic import common
+from pallas_kernels.mosaic.common import Ref, iota
 
 _SKEW = 8  # unused channels in each row of the window, which put eight rows in different banks
 
@@ -88,7 +88,7 @@ def convolve(
                 plgpu.copy_smem_to_gmem(out_smem, out_ref.at[chunk, head])
                 plgpu.wait_smem_to_gmem(0)
 
-        return hopper.kernel(
+        return common.kernel(
             gated_delta_convolve,
             grid={"chunk": count, "head": heads},
             out_type=jax.ShapeDtypeStruct((count, heads, *shape), OPERAND),

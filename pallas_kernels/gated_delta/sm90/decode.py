@@ -15,8 +15,8 @@ from kv_layout import Pool, StateGroup
 from pallas_kernels.gated_delta.reference import Tokens
 from pallas_kernels.gated_delta.slots import Slots
 from pallas_kernels.gated_delta.xla import Outputs
-from pallas_kernels.sm90 import hopper
-from pallas_kernels.sm90.hopper import Ref, div, rem
+from pallas_kernels.mosaic import common
+from pallas_kernels.mosaic.common import Ref, div, rem
 
 _COLUMNS = 64
 
@@ -60,12 +60,12 @@ def step(tokens: Tokens, pool: Pool[StateGroup], slots: Slots) -> Outputs:
             plgpu.copy_smem_to_gmem(out_smem, out_ref.at[i, head, columns])
             plgpu.wait_smem_to_gmem(0)
 
-    out = hopper.kernel(
+    out = common.kernel(
         gated_delta_step,
         grid={"sequence": len(tokens.v), "head": group.heads, "part": group.value_dim // _COLUMNS},
         out_type=jax.ShapeDtypeStruct(tokens.v.shape, jnp.float32),
         scratch_types={
-            "tile": plgpu.SMEM(shape, pool.data.dtype, transforms=hopper.swizzled(pool.data.dtype)),
+            "tile": plgpu.SMEM(shape, pool.data.dtype, transforms=common.swizzled(pool.data.dtype)),
             "out_smem": plgpu.SMEM((_COLUMNS,), jnp.float32),
             "landed": plgpu.Barrier(),
         },

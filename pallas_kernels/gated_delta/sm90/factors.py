@@ -16,8 +16,9 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.gated_delta.sm90.chunks import CHUNK, Chunks
 from pallas_kernels.gated_delta.sm90.tiles import OPERAND, operand_buffer, publish, spread
-from pallas_kernels.sm90 import hopper
-from pallas_kernels.sm90.hopper import Ref, div, iota, matmul
+from pallas_kernels.mosaic import common
+from pallas_kernels.mosaic.common import Ref, div, iota
+from pallas_kernels.mosaic.hopper import matmul
 
 _SQUARE = (CHUNK, CHUNK)
 
@@ -81,7 +82,7 @@ def factorize(
             plgpu.copy_smem_to_gmem(to_state, to_state_ref.at[chunk, head])
             plgpu.wait_smem_to_gmem(0)
 
-    factors = hopper.kernel(
+    factors = common.kernel(
         gated_delta_factors,
         grid={"chunk": count, "head": heads},
         out_type=[jax.ShapeDtypeStruct((count, heads, n, CHUNK), OPERAND) for n in (CHUNK, dim)],

@@ -17,8 +17,9 @@ from kv_layout import Pool, StateGroup
 from pallas_kernels.gated_delta.slots import Slots
 from pallas_kernels.gated_delta.sm90.chunks import CHUNK, Chunks
 from pallas_kernels.gated_delta.sm90.tiles import operand_buffer, publish, spread
-from pallas_kernels.sm90 import hopper
-from pallas_kernels.sm90.hopper import Ref, div, matmul, rem
+from pallas_kernels.mosaic import common
+from pallas_kernels.mosaic.common import Ref, div, rem
+from pallas_kernels.mosaic.hopper import matmul
 
 _COLUMNS = 64
 _STAGES = 2  # of 64 KiB at the largest state: a third would not fit
@@ -102,7 +103,7 @@ def scan(
             plgpu.wait_smem_to_gmem(0)
 
     word, shape = pool.data.dtype, (len(chunks.sizes), CHUNK, group.heads * group.value_dim)
-    out = hopper.kernel(
+    out = common.kernel(
         gated_delta_scan,
         grid={
             "sequence": len(slots.slabs),
@@ -120,11 +121,11 @@ def scan(
                 to_state=operand_buffer(_STAGES, dim, CHUNK),
             ),
             "filled": plgpu.Barrier(num_arrivals=len(operands), num_barriers=_STAGES),
-            "stored": plgpu.SMEM((dim, _COLUMNS), word, transforms=hopper.swizzled(word)),
+            "stored": plgpu.SMEM((dim, _COLUMNS), word, transforms=common.swizzled(word)),
             "landed": plgpu.Barrier(),
             "state_smem": operand_buffer(dim, _COLUMNS),
             "errors_smem": operand_buffer(CHUNK, _COLUMNS),
-            "out_smem": plgpu.SMEM((CHUNK, _COLUMNS), jnp.bfloat16, transforms=hopper.SWIZZLED),
+            "out_smem": plgpu.SMEM((CHUNK, _COLUMNS), jnp.bfloat16, transforms=common.SWIZZLED),
         },
     )(operands, chunks.firsts, Slots(slots.slabs, slots.fresh.astype(jnp.int32)))
     return out, pool.with_data(jax.freeze(words))

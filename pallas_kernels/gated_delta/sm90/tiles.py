@@ -7,7 +7,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.sm90.hopper import SWIZZLED, Ref
+from pallas_kernels.mosaic.common import SWIZZLED, Ref
 
 # The dtype of every wgmma's operands. Most are at most 1, and need precision more than range.
 OPERAND = jnp.float16

@@ -10,8 +10,8 @@ from pallas_kernels.matmul.sm90 import gated_gemm, gemv, tiled_gemm
 from pallas_kernels.matmul.sm90.tuning import FEW_ROWS, MAX_ROWS
 from pallas_kernels.matmul.sm90.weights import Weights
 from pallas_kernels.matmul.types import Activation, Weight
+from pallas_kernels.mosaic.common import LANES, SWIZZLE_ROWS
 from pallas_kernels.quantized import FP8
-from pallas_kernels.sm90.hopper import LANES, SWIZZLE_ROWS
 
 
 def padded_rows(rows: int) -> int:

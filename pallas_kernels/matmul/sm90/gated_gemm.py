@@ -15,9 +15,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from pallas_kernels.card import current_card
 from pallas_kernels.matmul.sm90.stream import Combine
-from pallas_kernels.sm90 import hopper
-from pallas_kernels.sm90.hopper import SMS, SWIZZLE_ROWS, SWIZZLED, Ref, div, rem
+from pallas_kernels.mosaic import common
+from pallas_kernels.mosaic.common import SWIZZLE_ROWS, SWIZZLED, Ref, div, rem
 
 MIN_ROWS = 512  # with fewer, too many SMs idle in the last wave of tiles
 _TILE = 128
@@ -37,7 +38,7 @@ def matmul(
     (rows, inputs), outputs = x.shape, len(weight) // 2
     down, across, steps = -(-rows // _TILE), outputs // _TILE, inputs // _STAGE
     band = max(n for n in range(1, _BAND + 1) if down % n == 0)
-    blocks = min(SMS, down * across)
+    blocks = min(current_card().sms, down * across)
 
     def gated_gemm(
         x_ref: Ref,
@@ -113,7 +114,7 @@ def matmul(
             for_each_tile(multiply)
             plgpu.wait_smem_to_gmem(0)
 
-    return hopper.kernel(
+    return common.kernel(
         gated_gemm,
         grid={"block": blocks},
         out_type=jax.ShapeDtypeStruct((rows, outputs), x.dtype),

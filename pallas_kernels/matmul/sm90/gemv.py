@@ -21,11 +21,11 @@ from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.matmul.sm90 import tuning
 from pallas_kernels.matmul.sm90.stream import Buffers, Combine, Stream
 from pallas_kernels.matmul.sm90.weights import TILE, Weights
-from pallas_kernels.norm import sm90 as norm
+from pallas_kernels.mosaic import common, hopper
+from pallas_kernels.mosaic.common import SWIZZLE_ROWS, Ref
+from pallas_kernels.norm import mosaic as norm
 from pallas_kernels.norm.types import Normed
 from pallas_kernels.norm.xla import sum_partials
-from pallas_kernels.sm90 import hopper
-from pallas_kernels.sm90.hopper import SWIZZLE_ROWS, Ref
 
 type Row = Float[Array, "1 inputs"] | Normed | Gated
 
@@ -77,11 +77,11 @@ def matmul(
             """Repeats the row 8 times, the fewest rows that wgmma takes."""
             layout = plgpu.Layout.WGMMA.reduce(1)
             values = plgpu.load(row.at[inputs], layout=layout, optimized=False)
-            hopper.store_transposed(stage, hopper.across(values, SWIZZLE_ROWS))
+            hopper.store_transposed(stage, common.across(values, SWIZZLE_ROWS))
 
         def store(out: Float[Array, "tile rows"]) -> None:
             target = out_ref.at[split, 0, pl.ds(tile * TILE, TILE)]
-            hopper.store_small(target, out.max(axis=1))  # the 8 rows are equal
+            common.store_small(target, out.max(axis=1))  # the 8 rows are equal
 
         if plan.warpgroups == 1:
             fill_row()
@@ -90,7 +90,7 @@ def matmul(
         plgpu.barrier_wait(ready)
         stream.finish(combine, store, spread)
 
-    return hopper.kernel(
+    return common.kernel(
         gemv,
         grid={"tile": weights.outputs // TILE, "split": plan.splits},
         out_type=(

@@ -11,9 +11,9 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from pallas_kernels.mosaic.common import Ref
+from pallas_kernels.mosaic.internals import as_bf16x2, as_word, multiply_bf16x2, wgmma_operand
 from pallas_kernels.quantized import MXFP4_BLOCK
-from pallas_kernels.sm90.hopper import Ref
-from pallas_kernels.sm90.internals import as_bf16x2, as_word, multiply_bf16x2, wgmma_operand
 
 _STORED = plgpu.Layout.WGMMA_8BIT  # each lane has four bytes in a row
 _PER_ROW = plgpu.Layout.WGMMA.reduce(1)

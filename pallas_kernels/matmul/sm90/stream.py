@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.matmul.sm90.tuning import MAX_ROWS, Plan
 from pallas_kernels.matmul.sm90.weights import TILE, Place, Weights
-from pallas_kernels.sm90.hopper import SWIZZLED, Ref, div, rem, swizzled
+from pallas_kernels.mosaic.common import SWIZZLED, Ref, div, rem, swizzled
 
 type Combine = Callable[[Array, Array], Array]  # of a gate's result and an up's
 

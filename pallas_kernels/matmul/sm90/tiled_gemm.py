@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.matmul.sm90 import tuning
 from pallas_kernels.matmul.sm90.stream import Buffers, Combine, Stream
 from pallas_kernels.matmul.sm90.weights import TILE, Weights
-from pallas_kernels.sm90 import hopper
-from pallas_kernels.sm90.hopper import STRIP, Ref
+from pallas_kernels.mosaic import common, hopper
+from pallas_kernels.mosaic.common import STRIP, Ref
 
 
 def suits(outputs: int, inputs: int) -> bool:
@@ -55,13 +55,13 @@ def matmul(
             stream.finish(combine, store)
 
     grid = {"tile": weights.outputs // TILE, "split": plan.splits}
-    return hopper.kernel(
+    return common.kernel(
         tiled_gemm,
         grid={"rows": row_tiles, **grid} if row_tiles > 1 else grid,
         out_type=jax.ShapeDtypeStruct((plan.splits, row_tiles * rows, weights.outputs), dtype),
         scratch_types=[
             Buffers.of(plan, rows, weights, copies_x=True),
-            plgpu.SMEM((rows, TILE), dtype, transforms=hopper.swizzled(dtype)),
+            plgpu.SMEM((rows, TILE), dtype, transforms=common.swizzled(dtype)),
         ],
         num_threads=plan.warpgroups,
         thread_name="wg",

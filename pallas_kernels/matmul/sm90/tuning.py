@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from pallas_kernels.card import current_card
 from pallas_kernels.matmul.sm90.weights import TILE, Weights
-from pallas_kernels.sm90.hopper import SMS, STRIP, SWIZZLE_ROWS
+from pallas_kernels.mosaic.common import STRIP, SWIZZLE_ROWS
 
 FEW_ROWS = 32  # beyond this, each block's reading of `x` rivals its reading of the weights
 MAX_ROWS = 128  # in a tile: a gate's and an up's accumulators then take half the registers
@@ -40,5 +41,5 @@ def plan(rows: int, weights: Weights, *, split_k: bool) -> Plan:
 
 def _splits(tiles: int, most: int) -> int:
     """The count that loads the SMs most evenly, with every block resident at once."""
-    counts = range(1, max(min(2 * SMS // tiles, most), 1) + 1)
-    return max(counts, key=lambda count: count / -(-count * tiles // SMS))
+    counts = range(1, max(min(2 * current_card().sms // tiles, most), 1) + 1)
+    return max(counts, key=lambda count: count / -(-count * tiles // current_card().sms))

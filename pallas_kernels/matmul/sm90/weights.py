@@ -15,9 +15,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels.matmul.sm90 import mxfp4
+from pallas_kernels.mosaic import common, hopper, internals
+from pallas_kernels.mosaic.common import STRIP, Ref
 from pallas_kernels.quantized import MXFP4, MXFP4_BLOCK, Quantized
-from pallas_kernels.sm90 import hopper, internals
-from pallas_kernels.sm90.hopper import STRIP, Ref
 
 TILE = 64  # outputs
 
@@ -87,7 +87,7 @@ class Weights:
 
     def buffers(self, stages: int, block: int) -> Any:
         dtype, width = self.values.dtype, self._width(block)
-        transforms = hopper.swizzled(dtype, min(self._width(STRIP) * dtype.itemsize, 128))
+        transforms = common.swizzled(dtype, min(self._width(STRIP) * dtype.itemsize, 128))
         return plgpu.SMEM((stages, self.matrices, TILE, width), dtype, transforms=transforms)
 
     def load(self, place: Place, block: Array, stage: Ref, filled: Ref, *, once: bool) -> None:
@@ -144,7 +144,7 @@ class Weights:
 
         def finish(out: Float[Array, "tile rows"]) -> Float[Array, "tile rows"]:
             def spread(column: Array) -> Array:
-                return hopper.across(column.astype(jnp.float32), out.shape[1])
+                return common.across(column.astype(jnp.float32), out.shape[1])
 
             out = out * mxfp4.REMAINDER if self.packed else out
             out = out if scales is None else out * spread(scales)

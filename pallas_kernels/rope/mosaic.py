@@ -12,12 +12,12 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from kv_layout import Pool
+from pallas_kernels.mosaic import common
+from pallas_kernels.mosaic.common import LANES, Ref, div, load_vector, rem
 from pallas_kernels.norm.xla import sum_partials
 from pallas_kernels.quantized import E4M3, scale_for
 from pallas_kernels.rope.reference import Halves, finish_head
 from pallas_kernels.rope.types import Rotation
-from pallas_kernels.sm90 import hopper
-from pallas_kernels.sm90.hopper import LANES, Ref, div, load_vector, rem
 
 _FEW_TOKENS = 128
 
@@ -98,7 +98,7 @@ def rotate_and_write(
         if kv_heads:
             pl.when(run >= q_runs)(keys_and_values)
 
-    (q,) = hopper.kernel(
+    (q,) = common.kernel(
         rotate_and_write,
         grid={"block": tokens * runs},  # CUDA's other axes end at 65,535
         out_type=(jax.ShapeDtypeStruct((tokens, heads, dim), jnp.bfloat16) if heads else None,),

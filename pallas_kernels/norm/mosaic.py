@@ -14,10 +14,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from pallas_kernels.mosaic import common
+from pallas_kernels.mosaic.common import LANES, Ref, load_vector
 from pallas_kernels.norm.types import Normed
 from pallas_kernels.norm.xla import sum_partials
-from pallas_kernels.sm90 import hopper
-from pallas_kernels.sm90.hopper import LANES, Ref, load_vector
 
 type Row = list[Array]
 
@@ -35,7 +35,7 @@ def add_norm(x: Normed) -> tuple[Float[Array, "rows width"], Float[Array, "rows 
         if normed_ref is not None:
             store(normed_ref.at[row], normed)
 
-    return hopper.kernel(add_norm, grid={"row": x.shape[0]}, out_type=results(x))(x)
+    return common.kernel(add_norm, grid={"row": x.shape[0]}, out_type=results(x))(x)
 
 
 def results(x: Normed) -> tuple[Any, Any]:

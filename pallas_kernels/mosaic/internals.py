@@ -21,7 +21,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith
 from jaxlib.mlir.dialects import llvm, nvvm
 
-from pallas_kernels.sm90.hopper import LANES, STRIP, SWIZZLE_ROWS, SWIZZLED, Ref
+from pallas_kernels.mosaic.common import LANES, STRIP, SWIZZLE_ROWS, SWIZZLED, Ref
 
 logger = logging.getLogger("pallas_kernels")
 
