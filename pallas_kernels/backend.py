@@ -26,8 +26,13 @@ class BackendError(ValueError):
 
 class Backend(StrEnum):
     MOSAIC = "mosaic"  # Pallas kernels for Hopper GPUs
+    MOSAIC_SM80 = "mosaic-sm80"  # Pallas kernels for any NVIDIA GPU since Ampere
     XLA = "xla"  # any device
     REFERENCE = "reference"  # plain float32 maths, with quadratic memory
+
+    @property
+    def is_mosaic(self) -> bool:
+        return self in KERNELS
 
 
 # The module in each operation's folder that holds a Mosaic backend's kernels.
@@ -40,6 +45,15 @@ KERNELS = {
         "matmul": "sm90",
         "grouped_matmul": "sm90",
         "gated_delta": "sm90",
+    },
+    Backend.MOSAIC_SM80: {
+        "attention": "sm80",
+        "kv_write": "sm80",
+        "rope": "mosaic",
+        "norm": "mosaic",
+        "matmul": "sm80",
+        "grouped_matmul": "sm80",
+        "gated_delta": "xla",
     },
 }
 
@@ -85,7 +99,7 @@ def resolve(backend: Backend | str, group: AnyGroup, dtype: DTypeLike) -> Backen
     """
     if not isinstance(backend, Backend):
         return choose_backend(backend, [group], dtype)
-    if backend is Backend.MOSAIC and (obstacle := _shape_obstacle([group], dtype)):
+    if backend.is_mosaic and (obstacle := _shape_obstacle([group], dtype)):
         raise BackendError(obstacle)
     return backend
 

@@ -17,6 +17,11 @@ def oldest_key(position: Int[Array, "*shape"], window: int | None) -> Int[Array,
     return position * 0 if window is None else jnp.maximum(position - (window - 1), 0)
 
 
+def looks_ahead(batch: Batch, pool: Pool) -> bool:
+    """Whether a query may see keys after its own."""
+    return batch.horizons is not None and pool.group.window is not None and batch.max_query_len > 1
+
+
 def sink_weight(sink: Array, row_max: Array) -> Array:
     """A sink's share of `row_sum`, where `row_max` is in units of log 2."""
     return jnp.exp2(sink * math.log2(math.e) - row_max)
@@ -37,6 +42,7 @@ class Spans(NamedTuple):
     ends: Int[Array, " seqs"]  # context lengths
     table: Int[Array, "seqs width"]  # every entry is inside the pool
     scales: Float[Array, " seqs"]  # of the scores; NaN if a needed page is outside the pool
+    lookahead: Int[Array, " tokens"] | None  # how many keys after its own each query sees
 
     @classmethod
     def of(cls, batch: Batch, pool: Pool, scale: float) -> Self:
@@ -47,14 +53,25 @@ class Spans(NamedTuple):
         needed = (jnp.arange(width) - first[:, None]) % width < count[:, None]
         inside = (table >= 0) & (table < pool.num_pages)
         sound = jnp.all(inside | ~needed, axis=1) & (count <= width)
+        lookahead = None
+        if looks_ahead(batch, pool):
+            _, position, real = batch.places()
+            lookahead = jnp.where(real, batch.horizons - position, 0)
         return cls(
             batch.query_starts,
             batch.context_lens,
             jnp.where(inside, table, 0),
             jnp.where(sound, jnp.float32(scale), jnp.nan),
+            lookahead,
         )
+
+    def most_keys(self, pool: Pool, max_query_len: int) -> int:
+        """The most that one sequence can read, by the shapes alone."""
+        capacity, window = self.table.shape[1] * pool.page_size, pool.group.window
+        return capacity if window is None else min(capacity, window + max_query_len - 1)
 
     def by_token(self, tokens: int) -> "Spans":
         """A decode step's spans with one sequence for each token. Padding gets empty ones."""
         sequence, _, real = locate(self.starts, tokens)
-        return Spans(starts_of(real), *(x[sequence] for x in self[1:]))
+        own = (x[sequence] for x in (self.ends, self.table, self.scales))
+        return Spans(starts_of(real), *own, None)  # type: ignore[call-arg]

@@ -12,8 +12,8 @@ from pallas_kernels.matmul.sm90 import tiled_gemm
 from pallas_kernels.matmul.sm90.weights import Weights
 
 
-def suits(hidden: int, size: int) -> bool:
-    return tiled_gemm.suits(hidden, size)
+def suits(experts: Experts) -> bool:
+    return tiled_gemm.suits(*experts.down.shape[1:])
 
 
 @jax.jit

@@ -16,6 +16,7 @@ from jaxtyping import Array
 type Ref = Any  # Pallas has no public type for a reference that carries transforms
 
 LANES = 128  # of a warpgroup
+WGMMA = plgpu.Layout.WGMMA
 SWIZZLE_ROWS = 8
 STRIP = 64  # bfloat16 columns of a swizzle tile
 
@@ -33,14 +34,17 @@ def swizzled(dtype: DTypeLike, row_bytes: int = 128) -> tuple[Any, Any]:
 SWIZZLED = swizzled(jnp.bfloat16)
 
 
-def kernel(body: Callable[..., None], *, grid: dict[str, int], **options: Any) -> Any:
+def kernel(
+    body: Callable[..., None], *, grid: dict[str, int], reduction_bytes: int = 1024, **options: Any
+) -> Any:
     """`plgpu.kernel` over a named grid, with approximate exponentials and divisions.
 
     The body names its own layouts. Inferring them would double the time that lowering takes.
+    `reduction_bytes` of shared memory serve the reductions that cross warps.
     """
     params = plgpu.CompilerParams(
         approx_math=True,
-        reduction_scratch_bytes=1024,
+        reduction_scratch_bytes=reduction_bytes,
         lowering_semantics=plgpu.LoweringSemantics.Lane,
     )
     return plgpu.kernel(
@@ -58,18 +62,18 @@ def rem(a: Array, b: int) -> Array:
 
 
 def iota(shape: tuple[int, ...], axis: int) -> Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA)
 
 
-def across(column: Array, columns: int) -> Array:
+def across(column: Array, columns: int, layout: Any = WGMMA) -> Array:
     """Broadcasts a value for each row into an accumulator's layout."""
     tile = lax.broadcast_in_dim(column, (len(column), columns), [0])
-    return plgpu.layout_cast(tile, plgpu.Layout.WGMMA)
+    return plgpu.layout_cast(tile, layout)
 
 
 def down(row: Array, rows: int) -> Array:
     """Broadcasts a value for each column into an accumulator's layout."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(row, (rows, len(row)), [1]), plgpu.Layout.WGMMA)
+    return plgpu.layout_cast(lax.broadcast_in_dim(row, (rows, len(row)), [1]), WGMMA)
 
 
 def store_small(ref: Ref, x: Array) -> None:

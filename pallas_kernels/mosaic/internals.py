@@ -19,7 +19,8 @@ from jax.experimental.mosaic.gpu import core, utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith
-from jaxlib.mlir.dialects import llvm, nvvm
+from jaxlib.mlir.dialects import gpu, llvm, nvvm
+from jaxtyping import Array
 
 from pallas_kernels.mosaic.common import LANES, STRIP, SWIZZLE_ROWS, SWIZZLED, Ref
 
@@ -101,30 +102,92 @@ def _add_hint(op: Any) -> bool:
 
 # `cp.async`, which Pallas offers only before Hopper
 
-CP_ASYNC_BYTES = 16
+CHUNK = 8  # the elements in one lane's copy
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 _READ_ONLY: dict[str, Any] = (  # from JAX 0.12.1 on, a ref counts as written unless it says not
     {"write": False} if "write" in inspect.signature(plgpu.RefType).parameters else {}
 )
 
+_SOURCE, _TARGET = plgpu.RefType(**_READ_ONLY), plgpu.RefType(SWIZZLED)
+_STRIP_BYTES = SWIZZLE_ROWS * STRIP * 2  # from one strip of a swizzled row to the next
 
-@plgpu.inline_mgpu(
-    arg_types=(plgpu.RefType(**_READ_ONLY), _SCALAR, _SCALAR, plgpu.RefType(SWIZZLED), _SCALAR)
-)
-def cp_async_row(_: Any, source: Any, row: Any, channel: Any, target: Any, place: Any) -> None:
-    """Copies 16 bytes of each strip of a row, from `channel` in it to `place` in its tile."""
-    element, dim = source.type.element_type, source.type.shape[-1]
 
-    def advanced(pointer: Any, offset: Any, unit: int = 1) -> Any:
-        offset = offset if isinstance(offset, int) else offset.registers.item()
-        return utils.getelementptr(pointer, [offset], ir.VectorType.get((unit,), element))
+def cp_async_row(
+    source: Ref, row: Array, column: Array, wanted: Array, target: Ref, place: Array, *, once: bool
+) -> None:
+    """Copies a chunk of each strip of `target`'s width, from `column` in a row to `place`.
 
-    origin = advanced(advanced(utils.memref_ptr(source), row, dim), channel)
-    origin = llvm.addrspacecast(ir.Type.parse("!llvm.ptr<1>"), origin)
-    home = advanced(utils.memref_ptr(target), place)
-    for strip in range(dim // STRIP):
-        ends = advanced(home, strip * SWIZZLE_ROWS * STRIP), advanced(origin, strip * STRIP)
-        nvvm.cp_async_shared_global(*ends, CP_ASYNC_BYTES, nvvm.LoadCacheModifierKind.CG)
+    Rows are counted through `source`. One that is not `wanted` is not read, and arrives as zeros.
+    FP8 fills the first half of each chunk.
+    """
+    itemsize = source.dtype.itemsize
+    size = CHUNK * itemsize
+    copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global{'.L2::cache_hint' * once}"
+    lines = [".reg .b64 policy", "createpolicy.fractional.L2::evict_first.b64 policy, 1.0"] * once
+    for strip in range(target.shape[1] // STRIP):
+        ends = f"[$0 + {strip * _STRIP_BYTES}], [$1 + {strip * STRIP * itemsize}]"
+        lines.append(f"{copy} {ends}, {size}, $2{', policy' * once}")
+    _cp_async(lines, source, row, column, jnp.where(wanted, size, 0), target, place)
+
+
+def cp_async_scale(scales: Ref, row: Array, wanted: Array, target: Ref, place: Array) -> None:
+    """Copies an FP8 row's scale to the free half of the chunk at `place`."""
+    line = f"cp.async.ca.shared.global [$0 + {CHUNK}], [$1], 4, $2"
+    _cp_async([line], scales, row, jnp.int32(0), jnp.where(wanted, 4, 0), target, place)
+
+
+def _cp_async(lines: list[str], *operands: Any) -> None:
+    @plgpu.inline_mgpu(arg_types=(_SOURCE, _SCALAR, _SCALAR, _SCALAR, _TARGET, _SCALAR))
+    def copy(
+        _: Any, source: Any, row: Any, column: Any, size: Any, target: Any, place: Any
+    ) -> None:
+        i32, i64 = map(ir.IntegerType.get_signless, (32, 64))
+        row, column = (arith.extui(i64, x.registers.item()) for x in (row, column))
+        offset = arith.addi(arith.muli(row, mgpu.c(source.type.shape[-1], i64)), column)
+        origin = utils.getelementptr(utils.memref_ptr(source), [offset], _integer_like(source))
+        origin = llvm.addrspacecast(ir.Type.parse("!llvm.ptr<1>"), origin)
+        home = llvm.ptrtoint(i32, _shared_pointer(target, place))
+        ptx = "{ " + "; ".join(lines) + "; }"
+        arguments = [home, origin, size.registers.item()]
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), arguments, ptx, "r,l,r", has_side_effects=True)
+
+    copy(*operands)
+
+
+def _integer_like(ref: Any) -> Any:
+    return ir.IntegerType.get_signless(utils.bitwidth(ref.type.element_type))
+
+
+def _shared_pointer(buffer: Any, place: Any) -> Any:
+    offset = place.registers.item()
+    return utils.getelementptr(utils.memref_ptr(buffer), [offset], _integer_like(buffer))
+
+
+@plgpu.inline_mgpu(arg_types=(_TARGET, _SCALAR))
+def widen_fp8_row(_: Any, buffer: Any, place: Any) -> None:
+    """Turns what `cp_async_row` and `cp_async_scale` left at `place` into bfloat16.
+
+    Cards before Ada cannot convert FP8. But its bits, moved, are a float16 of 2**-8 the value.
+    """
+    i8, i16, f16, f32 = (
+        *map(ir.IntegerType.get_signless, (8, 16)),
+        ir.F16Type.get(),
+        ir.F32Type.get(),
+    )
+    layout = mgpu.WGStridedFragLayout((LANES * CHUNK,), CHUNK)  # one register a lane
+    first = _shared_pointer(buffer, place)
+    scale = llvm.load(f32, utils.getelementptr(first, [CHUNK], i8))
+    scale = mgpu.FragmentedArray.splat(scale, ()) * 2.0**8
+    scale = mgpu.FragmentedArray.splat(scale.registers.item(), layout.shape, layout)
+    strips = range(buffer.type.shape[1])
+    chunks = [utils.getelementptr(first, [strip * _STRIP_BYTES], i8) for strip in strips]
+    loaded = [llvm.load(ir.VectorType.get((CHUNK,), i8), chunk) for chunk in chunks]
+    for chunk, register in zip(chunks, loaded, strict=True):
+        registers = np.full(layout.registers_shape(layout.shape), register, dtype=object)
+        codes = mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=True)
+        halves = (codes.astype(i16, is_signed=True) << 7) & ~0x4000
+        values = halves.bitcast(f16).astype(f32) * scale
+        llvm.store(values.astype(ir.BF16Type.get()).registers.item(), chunk)
 
 
 @plgpu.inline_mgpu()
@@ -142,12 +205,31 @@ def cp_async_wait(pending: int) -> None:
     wait()
 
 
+@plgpu.inline_mgpu()
+def synchronize(_: Any) -> None:
+    gpu.barrier()
+
+
 @plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), _SCALAR))
 def lane_index(_: Any) -> Any:
     """A scalar that differs among a warpgroup's lanes. It must not decide a branch."""
     thread = utils.thread_idx()
     lane = arith.remui(thread, mgpu.c(LANES, thread.type))
     return mgpu.FragmentedArray.splat(lane, (), is_signed=True)
+
+
+def relabel(x: Array, old: Any, new: Any) -> Array:
+    """`x` in a layout whose registers are in the same order as its own. Pallas has no such cast."""
+
+    @plgpu.inline_mgpu(
+        arg_types=(old,), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=new)
+    )
+    def cast(_: Any, x: Any) -> Any:
+        layout = new.to_mgpu()
+        registers = x.registers.reshape(layout.registers_shape(x.shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+    return cast(x)
 
 
 # Single registers, for use inside `plgpu.inline_mgpu`

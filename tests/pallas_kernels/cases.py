@@ -22,11 +22,13 @@ class Case:
     sinks: bool = False
     decoding: int = 0
     fp8: bool = False
+    image: int = 0  # every other run of so many positions attends both ways
 
     def __str__(self):
         longest = max(queries for queries, _ in self.lengths)
         heads = f"{self.kv_heads}x{self.group}x{self.dim}"
-        flags = "".join(f"-{name}" for name in ("sinks", "decoding", "fp8") if getattr(self, name))
+        names = ("sinks", "decoding", "fp8", "image")
+        flags = "".join(f"-{name}" for name in names if getattr(self, name))
         return f"q{longest}-heads{heads}-page{self.page}-window{self.window}{flags}"
 
     @property
@@ -40,6 +42,13 @@ class Case:
 
     def oldest(self, position):
         return max(position - self.window + 1, 0) if self.window else 0
+
+    def horizons(self, queries, context):
+        positions = np.arange(context - queries, context, dtype=np.int32)
+        if not self.image:
+            return positions
+        run = positions // self.image
+        return np.where(run % 2, np.minimum((run + 1) * self.image, context) - 1, positions)
 
     def build(self, layout, dtype=jnp.bfloat16):
         """Queries, pool and batch, then each sequence's dense `[context, 2, kv_heads, dim]` KV."""
@@ -83,6 +92,9 @@ class Case:
             int(queries.max()),
             self.decoding,
         )
+        if self.image:
+            horizons = np.concatenate([self.horizons(*lengths) for lengths in self.lengths])
+            batch = replace(batch, horizons=jnp.pad(horizons, (0, self.padding)))
         q = rng.standard_normal((tokens, self.kv_heads * self.group, self.dim)).astype(dtype)
         return jnp.asarray(q), pool, batch, dense
 
@@ -96,7 +108,8 @@ class Case:
             k, v = np.repeat(kv.astype(np.float32), self.group, axis=2).transpose(1, 2, 0, 3)
             scores = self.scale * q[start : start + queries].swapaxes(0, 1) @ k.swapaxes(1, 2)
             age = np.arange(context - queries, context)[:, None] - np.arange(context)
-            scores[:, (age < 0) | (age >= (self.window or context))] = -np.inf
+            ahead = np.arange(context) > self.horizons(queries, context)[:, None]
+            scores[:, ahead | (age >= (self.window or context))] = -np.inf
             peak = scores.max(-1, keepdims=True)
             sink = np.exp(self.sink_logits[:, None, None] - peak) if self.sinks else 0
             weights = np.exp(scores - peak)

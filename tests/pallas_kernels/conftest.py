@@ -6,9 +6,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kv_layout import Layout
 from pallas_kernels import Backend
-from pallas_kernels.attention.sm90 import gather
+from pallas_kernels.attention.sm80.ring import Keys
 from pallas_kernels.matmul.sm90 import mxfp4
-from pallas_kernels.mosaic import internals
+from pallas_kernels.mosaic import ampere, common, internals
 
 
 @pytest.fixture(params=list(Layout))
@@ -16,10 +16,49 @@ def layout(request):
     return request.param
 
 
-def gather_row_by_row(source, source_row, target):
-    @pl.loop(0, target.shape[0])
-    def _(row):
-        target[row] = source[divmod(source_row(row), source.shape[1])]
+def copy_rows_at_once(source, locate, target, *, column=0, scales=None, warpgroups=1, once=False):
+    """Each warpgroup fills its share of the rows, and FP8 is widened as it lands."""
+    rows, width = target.shape[0] // warpgroups, target.shape[1]
+    first = jax.lax.axis_index("wg") * rows if warpgroups > 1 else 0
+    index, wanted = locate(first + jnp.arange(rows))
+    index, wanted = jnp.where(wanted, index, 0), jnp.broadcast_to(wanted, rows)[:, None]
+    values = source[...].reshape(-1, source.shape[-1]).at[index].get(mode="fill")
+    values = jax.lax.dynamic_slice_in_dim(values, column, width, axis=1)
+    if scales is not None:
+        values = values.view(jnp.float8_e4m3fn).astype(jnp.float32) * scales[...][index]
+    target[pl.ds(first, rows)] = jnp.where(wanted, values, 0).astype(target.dtype)
+
+
+def look_up_at_once(keys, position, kind, one_by_one=Keys.row):
+    return one_by_one(keys._replace(pages=keys.pages[...]), position, kind)
+
+
+class BlockBarrier:
+    """`bar.sync` as an mbarrier, which the interpreter's race detector knows."""
+
+    def __init__(self, kernel):
+        self.plain_kernel, self.ref = kernel, None
+
+    def kernel(self, body, **options):
+        if options.get("num_threads") != 2 or body.__name__ != "prefill_attention":
+            self.ref = None
+            return self.plain_kernel(body, **options)
+
+        def with_barrier(*refs):
+            self.ref = refs[-1]
+            body(*refs[:-1])
+
+        options["scratch_types"] = [*options["scratch_types"], plgpu.Barrier(num_arrivals=2)]
+        return self.plain_kernel(with_barrier, **options)
+
+    def synchronize(self):
+        if self.ref is not None:
+            plgpu.barrier_arrive(self.ref)
+            plgpu.barrier_wait(self.ref)
+
+
+def mma(acc, a, b):
+    return acc + a.astype(jnp.float32) @ b.astype(jnp.float32)
 
 
 def convert_whole_arrays(stored, exponents, strip):
@@ -46,7 +85,15 @@ def interpreter(monkeypatch):
 
     # It runs no inline code. Only the GPU's tests cover the addresses and the registers there.
     monkeypatch.setattr(mxfp4, "convert", convert_whole_arrays)
-    monkeypatch.setattr(gather, "gather", gather_row_by_row)
+    monkeypatch.setattr(ampere, "copy_rows", copy_rows_at_once)
+    monkeypatch.setattr(Keys, "row", look_up_at_once)
+    monkeypatch.setattr(ampere, "widen_fp8", lambda buffer, warpgroups: None)
+    monkeypatch.setattr(ampere, "as_lhs", lambda x: x)
+    monkeypatch.setattr(plgpu, "mma", mma)
+    barrier = BlockBarrier(common.kernel)
+    monkeypatch.setattr(common, "kernel", barrier.kernel)
+    monkeypatch.setattr(internals, "synchronize", barrier.synchronize)
+    monkeypatch.setattr(internals, "cp_async_commit", lambda: None)
     monkeypatch.setattr(internals, "hint_last_copy", lambda: None)
     monkeypatch.setattr(internals, "cp_async_wait", lambda pending: None)
     params = plgpu.InterpretGPUParams(detect_races=True)

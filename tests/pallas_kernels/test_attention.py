@@ -50,7 +50,11 @@ WITH_FP8 = [
     Case(((45, 70),), dim=512, group=1, page=8, fp8=True),
     Case(((2, 70),), dim=256, page=32, fp8=True),
 ]
-CORE += WITH_SINKS + WITH_FP8 + WHOLE_TILES
+WITH_IMAGES = [
+    Case(((1, 90), (150, 190), (30, 30)), group=1, window=40, decoding=1, image=70),
+    Case(SHORT, dim=128, group=1, window=33, image=3),  # as few queries as a decode with drafts
+]
+CORE += WITH_SINKS + WITH_FP8 + WHOLE_TILES + WITH_IMAGES
 MANY_SPLITS = [Case(((2, 4100),), dim=128, page=64, padding=1, sinks=True)]
 WIDE = [
     *(
@@ -127,7 +131,7 @@ def test_xla_matches_numpy(case, layout):
     check(case, layout, Backend.XLA, jnp.float32)
 
 
-@in_turn([CORE[0], CORE[7], WITH_SINKS[0], WITH_FP8[0]])
+@in_turn([CORE[0], CORE[7], WITH_SINKS[0], WITH_FP8[0], WITH_IMAGES[0]])
 def test_the_reference_matches_numpy(case, layout):
     check(case, layout, Backend.REFERENCE, jnp.float32)
 
@@ -140,6 +144,11 @@ def test_xla_matches_numpy_in_bfloat16_over_many_blocks(case, layout):
 @in_turn(CORE + MANY_SPLITS, first=1)
 def test_mosaic_matches_numpy_in_the_interpreter(case, layout, interpreter):
     check(case, layout, Backend.MOSAIC)
+
+
+@in_turn(CORE + MANY_SPLITS)
+def test_sm80_matches_numpy_in_the_interpreter(case, layout, interpreter):
+    check(case, layout, Backend.MOSAIC_SM80)
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ import jax
 from jaxtyping import Array, Float, Int
 
 from kv_layout import Batch, Pool
+from pallas_kernels.attention.mosaic.route import route
 from pallas_kernels.attention.sm90 import decode, prefill, tuning
 from pallas_kernels.attention.spans import Spans
 from pallas_kernels.backend import BackendError, fp8_obstacle
@@ -23,13 +24,12 @@ def attend(
     group = q.shape[1] // pool.group.kv_heads
 
     def few(q: Array, batch: Batch) -> Array:
-        plan = tuning.for_decode(pool, batch, batch.max_query_len * group)
-        spans = Spans.of(batch, pool, scale)
-        return decode.attend(q, pool, layer, spans, sinks, batch.max_query_len, plan)
+        spans, longest = Spans.of(batch, pool, scale), batch.max_query_len
+        plan = tuning.for_decode(pool, spans, longest, longest * group)
+        return decode.attend(q, pool, layer, spans, sinks, longest, plan)
 
-    if batch.max_query_len * group <= tuning.MAX_DECODE_ROWS:
-        return few(q, batch)
-    decodes, prompts = batch.split() if group <= tuning.MAX_DECODE_ROWS else (None, batch)
-    spans = Spans.of(prompts, pool, scale)
-    out = prefill.attend(q, pool, layer, spans, sinks, tuning.for_prefill(pool))
-    return out if decodes is None else decodes.overlay(few(q[: decodes.num_tokens], decodes), out)
+    def many(q: Array, batch: Batch) -> Array:
+        spans = Spans.of(batch, pool, scale)
+        return prefill.attend(q, pool, layer, spans, sinks, tuning.for_prefill(pool))
+
+    return route(q, pool, batch, few, many, tuning.MAX_DECODE_ROWS)

@@ -24,8 +24,10 @@ from jaxtyping import Array, Float, Int
 
 from kv_layout import Pool
 from kv_layout.batch import locate
-from pallas_kernels.attention.sm90.merge import merge
-from pallas_kernels.attention.sm90.ring import BLOCK, MASKED, Keys, Pieces, Ring
+from pallas_kernels.attention.mosaic.merge import merge
+from pallas_kernels.attention.mosaic.softmax import MASKED
+from pallas_kernels.attention.sm90.merge import as_matmul
+from pallas_kernels.attention.sm90.ring import BLOCK, Keys, Pieces, Ring
 from pallas_kernels.attention.sm90.tuning import DecodePlan
 from pallas_kernels.attention.spans import Spans, oldest_key, sink_weight
 from pallas_kernels.mosaic import common, hopper
@@ -70,7 +72,7 @@ def attend(
         q = jnp.pad(q, ((0, 0), (0, -q.shape[1] % SWIZZLE_ROWS), (0, 0)))
     columns = jnp.where(real, offset, 0)[:, None] * per_token + jnp.arange(heads) % per_token
     splits = _attend(q, tiles, pool, layer, spans, per_token, plan)
-    return merge(*splits, jnp.where(real, sequence, -1), columns, sinks)
+    return merge(*splits, jnp.where(real, sequence, -1), columns, sinks, as_matmul)
 
 
 def _attend(

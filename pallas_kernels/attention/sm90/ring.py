@@ -20,7 +20,6 @@ from pallas_kernels.mosaic import internals
 from pallas_kernels.mosaic.common import STRIP, SWIZZLED, Ref, div, iota, rem
 
 BLOCK = 64
-MASKED = -1e30  # the running maximum of a row that has seen no key; finite, so that it cancels
 
 
 class Pieces(NamedTuple):

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from kv_layout import Batch, Pool
-from pallas_kernels.attention.sm90 import merge
+from kv_layout import Pool
+from pallas_kernels.attention.mosaic import merge
 from pallas_kernels.attention.sm90.fp8 import ConvertingRing
 from pallas_kernels.attention.sm90.gather import GatheringRing
 from pallas_kernels.attention.sm90.ring import BLOCK, Ring
+from pallas_kernels.attention.spans import Spans
 from pallas_kernels.card import current_card
 from pallas_kernels.mosaic.common import SWIZZLE_ROWS
 from pallas_kernels.mosaic.hopper import MAX_COPY_WIDTH
@@ -46,7 +47,7 @@ def for_prefill(pool: Pool) -> Buffers:
     return Buffers(slots, stages=2 if pool.page_size > SWIZZLE_ROWS else 1)
 
 
-def for_decode(pool: Pool, batch: Batch, rows: int) -> DecodePlan:
+def for_decode(pool: Pool, spans: Spans, max_query_len: int, rows: int) -> DecodePlan:
     group = pool.group
     reserved = -(-rows // SWIZZLE_ROWS) * SWIZZLE_ROWS * (group.head_dim + BLOCK) * 2
     slot_bytes, staged = BLOCK * group.head_dim * 2, BLOCK * min(group.head_dim, MAX_COPY_WIDTH)
@@ -56,10 +57,6 @@ def for_decode(pool: Pool, batch: Batch, rows: int) -> DecodePlan:
         stages = (_SMEM_BYTES - reserved - 2 * slot_bytes) // (staged + _MAX_SCALE_BYTES)
         buffers = Buffers(2, min(stages // 2 * 2, 8), loaders=2)
 
-    keys = batch.page_tables[group.name].shape[1] * pool.page_size
-    if group.window is not None:
-        keys = min(keys, group.window + batch.max_query_len - 1)
-    most_blocks = -(-(keys - 1) // BLOCK) + 1
-    splits = max(min(current_card().sms // (batch.num_seqs * group.kv_heads), most_blocks), 1)
-    splits = 1 if most_blocks <= _UNSPLIT_BLOCKS else splits // merge.TILE * merge.TILE or splits
-    return DecodePlan(buffers, splits)
+    most_blocks = -(-(spans.most_keys(pool, max_query_len) - 1) // BLOCK) + 1
+    splits = min(current_card().sms // (len(spans.ends) * group.kv_heads), most_blocks)
+    return DecodePlan(buffers, 1 if most_blocks <= _UNSPLIT_BLOCKS else merge.rounded(splits))

@@ -1,0 +1,1 @@
+"""What the attention kernels of every GPU generation share."""
