@@ -12,8 +12,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from kv_layout import AnyGroup, StateGroup
+from pallas_kernels.card import Card, present_card
 
 logger = logging.getLogger("pallas_kernels")
+
+_TESTED_CARDS = ("NVIDIA H100 80GB HBM3", "NVIDIA H200")  # where `pytest -m gpu` has passed
 
 MOSAIC_HEAD_DIMS = (64, 128, 256, 512)
 MOSAIC_STATE_DIMS = (64, 128)
@@ -35,7 +38,8 @@ class Backend(StrEnum):
         return self in KERNELS
 
 
-# The module in each operation's folder that holds a Mosaic backend's kernels.
+# The module in each operation's folder that a Mosaic backend takes. Each says which shapes it
+# `suits`, and the operation's `api` gives the others to XLA.
 KERNELS = {
     Backend.MOSAIC: {
         "attention": "sm90",
@@ -77,19 +81,38 @@ def choose_backend(
 ) -> Backend:
     """The backend for these pools on the default device. `"auto"` logs its choice, once.
 
-    Give `fp8_page_size` if the pools are FP8.
+    `"mosaic"` is the first set of Mosaic kernels that suits the card. Give `fp8_page_size` if the
+    pools are FP8.
     """
+    groups = list(groups)
+    backend, obstacle = candidate(name, groups, dtype, fp8_page_size)
+    level = logging.INFO
+    if backend.is_mosaic:
+        fault = _import_fault(backend) or _check_fault(backend, groups, fp8_page_size is not None)
+        if fault and name != "auto":
+            raise BackendError(fault)
+        if fault:
+            backend, obstacle, level = Backend.XLA, fault, logging.WARNING
+    if name == "auto":
+        _announce(backend, obstacle, level)
+    return backend
+
+
+def candidate(
+    name: str, groups: list[AnyGroup], dtype: DTypeLike, fp8_page_size: int | None = None
+) -> tuple[Backend, str | None]:
+    """The backend that suits the card and the pools, untried, and why `auto` takes XLA if so."""
     if name not in ("auto", *Backend):
         raise BackendError(f"the backend must be one of auto, {', '.join(Backend)}, not {name!r}")
     if name in (Backend.XLA, Backend.REFERENCE):
-        return Backend(name)
-    unsuited = _device_obstacle() or _shape_obstacle(groups, dtype) or fp8_obstacle(fp8_page_size)
-    obstacle = unsuited or _import_obstacle()
-    if name == "auto":
-        return _announce(obstacle, logging.WARNING if obstacle and not unsuited else logging.INFO)
-    if obstacle:
-        raise BackendError(obstacle)
-    return Backend.MOSAIC
+        return Backend(name), None
+    card = present_card()
+    if obstacle := _card_obstacle(card) or _shape_obstacle(groups, dtype):
+        if name != "auto":
+            raise BackendError(obstacle)
+        return Backend.XLA, obstacle
+    hopper = card is not None and card.capability == (9, 0) and not fp8_obstacle(fp8_page_size)
+    return Backend.MOSAIC if hopper and name != Backend.MOSAIC_SM80 else Backend.MOSAIC_SM80, None
 
 
 def resolve(backend: Backend | str, group: AnyGroup, dtype: DTypeLike) -> Backend:
@@ -110,11 +133,11 @@ def fp8_obstacle(page_size: int | None) -> str | None:
     return f"the mosaic kernels need FP8 pages of {MOSAIC_FP8_PAGE} tokens or more, not {page_size}"
 
 
-def _device_obstacle() -> str | None:
-    device = jax.devices()[0]
-    if getattr(device, "compute_capability", None) != "9.0":
-        return f"the mosaic kernels need a Hopper GPU (H100, H200), not {device.device_kind}"
-    return None
+def _card_obstacle(card: Card | None) -> str | None:
+    if card is not None and card.has_bfloat16:
+        return None
+    name = card.name if card else jax.local_devices()[0].device_kind
+    return f"the mosaic kernels need an Ampere, Ada, Blackwell or Hopper GPU, not {name}"
 
 
 def _shape_obstacle(groups: Iterable[AnyGroup], dtype: DTypeLike) -> str | None:
@@ -135,17 +158,29 @@ def _shape_obstacle(groups: Iterable[AnyGroup], dtype: DTypeLike) -> str | None:
 
 
 @cache
-def _import_obstacle() -> str | None:
+def _import_fault(backend: Backend) -> str | None:
     try:
-        for operation in KERNELS[Backend.MOSAIC]:
-            implementation(operation, Backend.MOSAIC)
+        for operation in KERNELS[backend]:
+            implementation(operation, backend)
     except BackendError as error:
         return f"{error}; the cuda and cuda12 extras install the JAX that they were tested on"
     return None
 
 
+def _check_fault(backend: Backend, groups: list[AnyGroup], fp8: bool) -> str | None:
+    from pallas_kernels import self_check  # it imports the operations, which import this module
+
+    if (card := present_card()) is None or card.name.startswith(_TESTED_CARDS):
+        return None
+    for case, failure in self_check.failures(backend, groups, fp8).items():
+        if failure:
+            return (
+                f"the {backend} kernels failed their check on {card.name} ({case}: {failure}); "
+                "`gemma4-yoco doctor` checks again, and prints a report to send us"
+            )
+    return None
+
+
 @cache
-def _announce(obstacle: str | None, level: int) -> Backend:
-    backend = Backend.XLA if obstacle else Backend.MOSAIC
+def _announce(backend: Backend, obstacle: str | None, level: int) -> None:
     logger.log(level, "attention backend: %s%s", backend, f" ({obstacle})" if obstacle else "")
-    return backend

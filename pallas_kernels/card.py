@@ -15,10 +15,6 @@ class Card(NamedTuple):
     def has_bfloat16(self) -> bool:
         return self.capability >= (8, 0)
 
-    @property
-    def has_fp8(self) -> bool:
-        return self.capability >= (8, 9)
-
 
 H100 = Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 227 * 1024)
 

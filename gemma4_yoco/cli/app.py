@@ -10,6 +10,7 @@ from gemma4_yoco import __version__
 from gemma4_yoco.cli.bench import bench
 from gemma4_yoco.cli.chat import chat
 from gemma4_yoco.cli.convert import convert
+from gemma4_yoco.cli.doctor import doctor
 from gemma4_yoco.cli.eval import gsm8k, mmlu
 from gemma4_yoco.cli.generate import generate
 from gemma4_yoco.cli.groups import with_groups
@@ -19,7 +20,7 @@ from gemma4_yoco.cli.plan import plan
 from gemma4_yoco.cli.serve import serve
 from gemma4_yoco.cli.spellings import EngineCommand, ServeCommand
 
-_COMMANDS = (generate, chat, serve, plan, bench, parity, convert)
+_COMMANDS = (generate, chat, serve, plan, bench, parity, convert, doctor)
 _PACKAGES = ("gemma4_yoco", "kv_layout", "pallas_kernels")
 
 
@@ -34,7 +35,7 @@ def main(args: Sequence[str] | None = None) -> int:
     )
     app.callback()(_before_any_command)
     for command in _COMMANDS:
-        kind = {serve: ServeCommand, convert: None}.get(command, EngineCommand)
+        kind = {serve: ServeCommand, convert: None, doctor: None}.get(command, EngineCommand)
         app.command(cls=kind)(with_groups(command))
     benchmarks = typer.Typer(help="Measure accuracy on a benchmark.", rich_markup_mode=None)
     for benchmark in (mmlu, gsm8k):

@@ -86,7 +86,7 @@ class EngineOptions(MemoryOptions):
             "--kv-sharing-fast-prefill/--no-kv-sharing-fast-prefill",
         ),
     ] = True
-    attention: Annotated[str, _option("auto, mosaic (Hopper GPUs) or xla.")] = "auto"
+    attention: Annotated[str, _option("auto, mosaic, mosaic-sm80 or xla.")] = "auto"
     prefix_cache: Annotated[bool, _option("Reuse the pages of prompts that start alike.")] = True
     host_cache_bytes: Annotated[
         int, _option("Pinned host memory for evicted pages.", parser=parse_size, metavar="SIZE")

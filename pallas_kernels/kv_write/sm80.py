@@ -1,6 +1,4 @@
-"""The write without TMA. A thread block moves one token's keys and values through its registers."""
-
-import math
+"""The write without TMA. A thread block moves a head's key and value through its registers."""
 
 import jax
 from jax import lax
@@ -20,21 +18,19 @@ def write(
     pages: Int[Array, " tokens"],
     offsets: Int[Array, " tokens"],
 ) -> Pool:
-    tokens, heads, dim = len(kv), 2 * pool.group.kv_heads, pool.group.head_dim
-    layout = plgpu.Layout.WG_STRIDED((heads, dim), vec_size=math.gcd(heads * dim // LANES, 8))
+    layout = plgpu.Layout.WG_STRIDED((2, kv.shape[3]), vec_size=2 * kv.shape[3] // LANES)
     # `plgpu.kernel` cannot alias an argument, but it writes in place to a ref that it closes over.
-    slabs = jax.new_ref(pool.data.reshape(-1, heads, pool.page_size, dim))
+    slabs = jax.new_ref(pool.slabs)
 
     def write_kv(kv_ref: Ref, layer_ref: Ref, pages_ref: Ref, offsets_ref: Ref) -> None:
-        token = lax.axis_index("token")
-        values = plgpu.load(kv_ref.at[token], layout=layout, optimized=False)
+        token, head = map(lax.axis_index, ("token", "head"))
+        values = plgpu.load(kv_ref.at[token, :, head], layout=layout, optimized=False)
         layer, page, offset = layer_ref[0], pages_ref[token], offsets_ref[token]
 
         @pl.when(page >= 0)
         def _() -> None:
-            slabs[pool.slab_index(page, layer), :, offset] = values
+            slabs[pool.slab_index(page, layer), :, head, offset] = values
 
-    common.kernel(write_kv, grid={"token": tokens})(
-        kv.reshape(tokens, heads, dim), layer[None], pages, offsets
-    )
+    grid = {"token": len(kv), "head": pool.group.kv_heads}
+    common.kernel(write_kv, grid=grid)(kv, layer[None], pages, offsets)
     return pool.with_data(jax.freeze(slabs))

@@ -133,7 +133,7 @@ def cp_async_row(
 def cp_async_scale(scales: Ref, row: Array, wanted: Array, target: Ref, place: Array) -> None:
     """Copies an FP8 row's scale to the free half of the chunk at `place`."""
     line = f"cp.async.ca.shared.global [$0 + {CHUNK}], [$1], 4, $2"
-    _cp_async([line], scales, row, jnp.int32(0), jnp.where(wanted, 4, 0), target, place)
+    _cp_async([line], scales, jnp.int32(0), row, jnp.where(wanted, 4, 0), target, place)
 
 
 def _cp_async(lines: list[str], *operands: Any) -> None:

@@ -46,6 +46,12 @@ GOALS: dict[Work, dict[str, float]] = {
     Work(prefill(8192), 256, page=1): {"SGLang": 1},
     Work(decode(64, 8192), 256, page=1): {"SGLang": 1},
 }
+SM80_GOALS: dict[Work, dict[str, float]] = {
+    PROMPT: {"SGLang": 2.2},
+    Work(prefill(8192), 512): {"SGLang": 1.6},
+    Work(decode(64, 8192), 256): {"the read ceiling": 0.8},
+    Work(decode(64, 8192), 512): {"the read ceiling": 0.8},
+}
 
 
 def inputs(work: Work, layout: Layout, kv_dtype: str | None) -> tuple[jax.Array, Pool, Batch]:
@@ -103,13 +109,15 @@ def chain(
     return jax.lax.fori_loop(0, laps, lap, (q, [q] * len(layers)))[1]
 
 
-def prepare(work: Work, layout: Layout, kv_dtype: str | None = None) -> Callable[[], float]:
+def prepare(
+    work: Work, layout: Layout, kv_dtype: str | None = None, backend: Backend = Backend.MOSAIC
+) -> Callable[[], float]:
     """Compiles and checks a case. The result times one call of it."""
     arrays = (
         *inputs(work, layout, kv_dtype),
         [jnp.int32(n % work.layers) for n in range(work.calls)],
     )
-    backend = Backend.XLA if work.tiny else Backend.MOSAIC
+    backend = Backend.XLA if work.tiny else backend
     program = jax.jit(partial(chain, backend)).lower(1, *arrays).compile(compiler_options())
     out = program(1, *arrays)[0]
     if not (error := relative_error(out, *arrays[:3], work.checked_tokens)) < TOLERANCE:
@@ -139,7 +147,9 @@ def time_peers(work: Work, args: argparse.Namespace) -> dict[str, dict[str, floa
     return times
 
 
-def targets(work: Work, rows: dict[Work, dict[str, Any]], ceilings: Ceilings) -> list[Target]:
+def targets(
+    work: Work, rows: dict[Work, dict[str, Any]], ceilings: Ceilings, goals: dict[str, float]
+) -> list[Target]:
     row, apart = rows[work], [rows[w]["seconds"] for w in (PROMPT, DECODES) if w in rows]
     baselines = {
         "SGLang": min(row.get("sglang", {}).values(), default=None),
@@ -151,7 +161,7 @@ def targets(work: Work, rows: dict[Work, dict[str, Any]], ceilings: Ceilings) ->
     return [
         *(
             Target(f"{name}: speed ÷ {what}", baselines[what] and baselines[what] / ours, least)
-            for what, least in GOALS[work].items()
+            for what, least in goals.items()
         ),
         same_speed(name, row["seconds"]),
     ]
@@ -160,19 +170,25 @@ def targets(work: Work, rows: dict[Work, dict[str, Any]], ceilings: Ceilings) ->
 def shape(name: str, kv_heads: int, args: argparse.Namespace) -> Results:
     ceilings = measure_ceilings(side=128) if args.tiny else measure_ceilings()
     print(f"ceilings: {ceilings.flops / 1e12:.0f} TFLOP/s, {ceilings.bytes / 1e12:.2f} TB/s")
-    works = {goal: replace(goal, kv_heads=kv_heads) for goal in GOALS}
+    goals = SM80_GOALS if args.attention is Backend.MOSAIC_SM80 else GOALS
+    works = {goal: replace(goal, kv_heads=kv_heads) for goal in goals}
     works = {goal: work for goal, work in works.items() if re.search(args.cases, str(work))}
     if not works:
         raise ValueError(f"--cases {args.cases} matches no case")
     sized = {goal: work.shrunk() if args.tiny else work for goal, work in works.items()}
     with ThreadPoolExecutor(8) as pool:
-        timers = {(w, o): pool.submit(prepare, sized[w], o) for w in sized for o in Layout}
+        timers = {
+            (w, o): pool.submit(prepare, sized[w], o, None, args.attention)
+            for w in sized
+            for o in Layout
+        }
 
     rows = {}
     for goal, work in sized.items():
         own = {layout.value: timers.pop((goal, layout)).result() for layout in Layout}
         seconds = interleaved_medians(own, laps=5)
-        peers = time_peers(work, args)
+        no_peer = args.attention is Backend.MOSAIC_SM80 and "SGLang" not in goals[goal]
+        peers = {} if no_peer else time_peers(work, args)
         rows[goal] = {"work": str(works[goal]), "flops": work.flops, "bytes": work.bytes}
         rows[goal] |= {"seconds": seconds, **peers}
         best = seconds | {peer: min(its.values()) for peer, its in peers.items() if its}
@@ -183,7 +199,9 @@ def shape(name: str, kv_heads: int, args: argparse.Namespace) -> Results:
         plots.prepare(folder := args.plot / name)
         device = jax.devices()[0].device_kind
         plots.draw_roofline(figures | {"layouts": list(Layout), "device": device}, folder)
-    return figures, [target for goal in rows for target in targets(goal, rows, ceilings)]
+    return figures, [
+        target for goal in rows for target in targets(goal, rows, ceilings, goals[goal])
+    ]
 
 
 SECTIONS: dict[str, Section] = {"E4B": partial(shape, "E4B", 2), "E2B": partial(shape, "E2B", 1)}
@@ -192,6 +210,7 @@ SECTIONS: dict[str, Section] = {"E4B": partial(shape, "E4B", 2), "E2B": partial(
 def main() -> None:
     parser = parser_for(__doc__, SECTIONS)
     parser.add_argument("--cases", default="", help="a pattern for the cases' names")
+    parser.add_argument("--attention", type=Backend, default="mosaic", help="or mosaic-sm80")
     parser.add_argument("--sdpa", action="store_true", help="time PyTorch's backends too")
     parser.add_argument("--sglang", type=Path, help="the folder in which its wheel is unpacked")
     parser.add_argument("--plot", type=Path, help="draw the rooflines under this folder")

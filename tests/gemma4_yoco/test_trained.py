@@ -54,8 +54,8 @@ def test_the_assistants_drafts_are_accepted_as_in_transformers_and_change_no_tex
         assert completion.accepted_length == pytest.approx(1 + run["accepted"] / run["rounds"])
 
 
-def flags(layout, **sizes):
-    given = SIZES | sizes | {"model": MODEL, "kv_layout": layout, "attention": "mosaic"}
+def flags(layout, **changes):
+    given = SIZES | {"model": MODEL, "kv_layout": layout, "attention": "mosaic"} | changes
     return [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
 
 
@@ -77,14 +77,18 @@ def test_on_the_mosaic_kernels_perplexity_holds_and_drafts_change_only_near_ties
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_commands_generate_and_pass_parity_on_the_mosaic_kernels(layout, capsys):
+@pytest.mark.parametrize(
+    ("layout", "kernels"), [*((one, "mosaic") for one in LAYOUTS), (LAYOUTS[0], "mosaic-sm80")]
+)
+def test_the_commands_generate_and_pass_parity_on_the_mosaic_kernels(layout, kernels, capsys):
     pytest.importorskip("transformers")
     greedy = ["--temperature=0", "--ignore-eos", "--max-tokens=48", "--json"]
-    assert main(["generate", *flags(layout), *greedy, RUNS[3]["prompt"]]) == 0
+    assert main(["generate", *flags(layout, attention=kernels), *greedy, RUNS[3]["prompt"]]) == 0
     assert_greedy_but_for_near_ties(RUNS[3], json.loads(capsys.readouterr().out)["token_ids"])
 
-    assert main(["parity", *flags(layout), "--against=transformers", "--json"]) == 0
+    assert (
+        main(["parity", *flags(layout, attention=kernels), "--against=transformers", "--json"]) == 0
+    )
     report = json.loads(capsys.readouterr().out)
     print(*report["results"], sep="\n")
     assert report["results"] and not report["inconclusive"]

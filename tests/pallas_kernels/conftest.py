@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kv_layout import Layout
@@ -25,7 +26,7 @@ def copy_rows_at_once(source, locate, target, *, column=0, scales=None, warpgrou
     values = source[...].reshape(-1, source.shape[-1]).at[index].get(mode="fill")
     values = jax.lax.dynamic_slice_in_dim(values, column, width, axis=1)
     if scales is not None:
-        values = values.view(jnp.float8_e4m3fn).astype(jnp.float32) * scales[...][index]
+        values = values.view(jnp.float8_e4m3fn).astype(jnp.float32) * scales[...][index, None]
     target[pl.ds(first, rows)] = jnp.where(wanted, values, 0).astype(target.dtype)
 
 
@@ -102,9 +103,35 @@ def interpreter(monkeypatch):
     assert not gpu_callbacks.get_races().races_found
 
 
+@pytest.fixture
+def as_for_ampere(monkeypatch):
+    """Mosaic then emits only what an A100 has."""
+    monkeypatch.setattr(utils, "_infer_arch", lambda: (8, 0))
+
+
+WAYS = {
+    "xla": (Backend.XLA, None),
+    "interpreter": (Backend.MOSAIC, "interpreter"),
+    "sm80-interpreter": (Backend.MOSAIC_SM80, "interpreter"),
+    "gpu": (Backend.MOSAIC, None),
+    "sm80-gpu": (Backend.MOSAIC_SM80, "as_for_ampere"),
+}
+
+
+def ways(*names):
+    """Each test that takes the `backend` fixture runs in these ways."""
+    params = [pytest.param(name, marks=[pytest.mark.gpu] * ("gpu" in name)) for name in names]
+    return pytest.mark.parametrize("backend", params, indirect=True)
+
+
+EVERY_WAY = ways(*WAYS)
+SM80_ON_THE_GPU_TOO = ways("xla", "interpreter", "gpu", "sm80-gpu")
+
+
 @pytest.fixture(params=["xla", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
 def backend(request):
     """Each way that a fused operation can run."""
-    if request.param == "interpreter":
-        request.getfixturevalue("interpreter")
-    return Backend.XLA if request.param == "xla" else Backend.MOSAIC
+    backend, fixture = WAYS[request.param]
+    if fixture:
+        request.getfixturevalue(fixture)
+    return backend

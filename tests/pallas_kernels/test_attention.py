@@ -12,6 +12,7 @@ from kv_layout import Layout, LayoutError, StateGroup
 from kv_layout.geometry import PAGE_SIZES
 from pallas_kernels import Backend, BackendError, paged_attention
 from tests.pallas_kernels.cases import LAYER, LAYERS, Case, assert_rows_close
+from tests.pallas_kernels.conftest import SM80_ON_THE_GPU_TOO
 
 # Rounding the softmax weights and the output to bfloat16 costs about 0.003.
 TOLERANCE = {jnp.bfloat16: 8e-3, jnp.float32: 2e-5}
@@ -146,7 +147,13 @@ def test_mosaic_matches_numpy_in_the_interpreter(case, layout, interpreter):
     check(case, layout, Backend.MOSAIC)
 
 
-@in_turn(CORE + MANY_SPLITS)
+@in_turn(
+    [  # The interpreter is slow on these kernels' many small copies.
+        Case(((1, 40), (70, 80)), group=1, window=50, decoding=1, sinks=True, image=9),
+        Case(((33, 33),), dim=512, group=2, page=1),
+        Case(((5, 70),), dim=128, group=4, page=4, fp8=True),
+    ]
+)
 def test_sm80_matches_numpy_in_the_interpreter(case, layout, interpreter):
     check(case, layout, Backend.MOSAIC_SM80)
 
@@ -161,6 +168,15 @@ def test_mosaic_matches_numpy_on_the_gpu(case, layout):
 @in_turn(MANY_SPLITS + WIDE + NOT_ONLY_BFLOAT16)
 def test_mosaic_matches_numpy_at_length_on_the_gpu(case, layout):
     check(case, layout, "mosaic")
+
+
+@pytest.mark.gpu
+@in_turn([*CORE, *MANY_SPLITS, *WIDE, *NOT_ONLY_BFLOAT16[::3], Case(MIXED, page=1, fp8=True)])
+def test_sm80_matches_numpy_on_the_gpu(case, layout, request):
+    """Half the cases have the instructions of cards before Hopper, and half those after it."""
+    if layout is Layout.PAGE_MAJOR:
+        request.getfixturevalue("as_for_ampere")
+    check(case, layout, "mosaic-sm80")
 
 
 @pytest.mark.parametrize("case", LOWERED, ids=str)
@@ -178,6 +194,7 @@ def test_mosaic_lowers_for_cuda_with_no_copy_of_the_pool(case):
     assert all("stablehlo.reshape" in line or "call @" in line for line in uses)
 
 
+@SM80_ON_THE_GPU_TOO
 def test_a_mixed_batch_in_which_no_sequence_owns_a_token_gives_zeros(backend):
     case = Case(((0, 0),) * 3, padding=48, sinks=True, decoding=2)
     q, pool, batch, _ = case.build(Layout.PAGE_MAJOR)
@@ -188,7 +205,7 @@ def test_xla_gives_a_decoding_sequence_one_query_and_not_a_tile_of_them():
     case = WITH_SINKS[0]
     q, pool, batch, _ = case.build(Layout.PAGE_MAJOR)
     function = partial(paged_attention, scale=case.scale, backend=Backend.XLA)
-    scores = f"f32[{case.decoding},{case.kv_heads},{case.group},1,128]"
+    scores = f"f32[{case.decoding},{case.kv_heads},1,{case.group},104]"
     assert scores in str(jax.make_jaxpr(function)(q, pool, LAYER, batch))
 
 
@@ -218,8 +235,9 @@ class TestPageOutsideThePoolGivesItsSequenceNaN:
         check_page_outside_the_pool(lengths, Backend.MOSAIC)
 
     @pytest.mark.gpu
-    def test_gpu(self, lengths):
-        check_page_outside_the_pool(lengths, "mosaic")
+    @pytest.mark.parametrize("backend", ["mosaic", "mosaic-sm80"])
+    def test_gpu(self, lengths, backend):
+        check_page_outside_the_pool(lengths, backend)
 
 
 def test_xla_memory_grows_linearly_with_length():

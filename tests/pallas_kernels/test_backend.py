@@ -1,26 +1,34 @@
-"""The choice of a backend on a Hopper GPU, where Mosaic may fail to import."""
+"""The choice of a backend by the card, where Mosaic may fail to import or be wrong."""
 
 import re
 import sys
 from functools import cache
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import pytest
 
 import pallas_kernels
-from kv_layout import Group
-from pallas_kernels import Backend, BackendError, backend, choose_backend
+from gemma4_yoco.cli import main
+from kv_layout import Group, StateGroup
+from pallas_kernels import Backend, BackendError, backend, choose_backend, self_check
+from pallas_kernels.attention.sm80 import ring
+from pallas_kernels.card import H100, Card
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.types import Residual
 
 POOLS = [Group("kv", layers=1, kv_heads=1, head_dim=256)], jnp.bfloat16
 
 
+RTX_4090 = Card("NVIDIA GeForce RTX 4090", (8, 9), 128, 99 * 1024)
+
+
 @pytest.fixture(autouse=True)
-def hopper(monkeypatch):
-    monkeypatch.setattr(backend, "_device_obstacle", lambda: None)
-    for name in ("_import_obstacle", "_announce"):
+def first_use(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(backend, "present_card", lambda: H100)
+    for name in ("_import_fault", "_announce"):
         monkeypatch.setattr(backend, name, cache(getattr(backend, name).__wrapped__))
 
 
@@ -52,3 +60,94 @@ def test_mosaic_by_name_raises_if_it_does_not_import(broken_mosaic):
         choose_backend("mosaic", *POOLS)
     with pytest.raises(BackendError, match="the mosaic kernels do not import on JAX"):
         add_norm(Residual(jnp.ones((1, 128))), None, 0.1, backend=Backend.MOSAIC)
+
+
+@pytest.mark.parametrize(
+    ("capability", "name", "fp8_page_size", "expected"),
+    [
+        *(((major, 0), "auto", None, "mosaic-sm80") for major in (8, 10, 12)),
+        ((8, 6), "mosaic", None, "mosaic-sm80"),
+        ((9, 0), "mosaic-sm80", None, "mosaic-sm80"),
+        ((9, 0), "auto", 16, "mosaic"),
+        ((9, 0), "auto", 4, "mosaic-sm80"),
+        ((7, 5), "auto", None, "xla"),
+    ],
+)
+def test_the_kernels_follow_the_card(capability, name, fp8_page_size, expected, monkeypatch):
+    monkeypatch.setattr(backend, "present_card", lambda: H100._replace(capability=capability))
+    assert choose_backend(name, *POOLS, fp8_page_size) == expected
+
+
+@pytest.fixture
+def untested_card(monkeypatch):
+    """A CPU stands in for it, and XLA for its kernels, but for a norm that is given."""
+
+    def add_norm(x, weight, eps, backend):
+        calls.append(backend)
+        hidden, normed = plain["add_norm"](x, weight, eps, backend=Backend.XLA)
+        return hidden, planted["norm"](normed) if backend.is_mosaic else normed
+
+    def on_xla(function):
+        return lambda *args, **options: function(*args, **options | {"backend": Backend.XLA})
+
+    names = "add_norm", "experts", "matmul", "gated_matmul", "paged_attention", "rotate_and_write"
+    plain, calls = {name: getattr(self_check, name) for name in names}, []
+    for name, function in plain.items():
+        monkeypatch.setattr(self_check, name, add_norm if name == "add_norm" else on_xla(function))
+    monkeypatch.setattr(backend, "present_card", lambda: RTX_4090)
+    return (planted := {"calls": calls, "norm": lambda x: x})
+
+
+def test_an_untested_card_is_checked_once(untested_card):
+    assert choose_backend("auto", *POOLS) is Backend.MOSAIC_SM80
+    assert untested_card["calls"] == [Backend.MOSAIC_SM80, Backend.XLA]
+    assert choose_backend("auto", *POOLS) is Backend.MOSAIC_SM80
+    assert len(untested_card["calls"]) == 2
+
+
+def refuse(x):
+    raise RuntimeError("ptxas fatal\nand much more")
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(lambda x: x.at[1, 7].add(9), "away from the XLA"), (refuse, "ptxas fatal[)]")],
+    ids=["wrong", "no compile"],
+)
+def test_kernels_that_fail_their_check_are_not_used(untested_card, fault, message, caplog):
+    untested_card["norm"] = fault
+    assert choose_backend("auto", *POOLS) is Backend.XLA
+    [record] = [record for record in caplog.records if record.levelname == "WARNING"]
+    assert re.search(f"RTX 4090 .norm: .*{message}", record.message)
+    with pytest.raises(BackendError, match=message):
+        choose_backend("mosaic", *POOLS)
+
+
+def test_doctor_checks_again_and_fails_on_a_wrong_kernel(untested_card, capsys):
+    untested_card["norm"] = lambda x: x * jnp.nan
+    assert main(["doctor"]) == 1
+    report = capsys.readouterr().out
+    assert "mosaic-sm80" in report and "norm: FAILED" in report and "matmuls: ok" in report
+    untested_card["norm"] = lambda x: x
+    assert main(["doctor"]) == 0
+    assert choose_backend("auto", *POOLS) is Backend.MOSAIC_SM80
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [Backend.MOSAIC, Backend.MOSAIC_SM80])
+def test_the_kernels_pass_their_check_on_the_gpu(name):
+    groups = [Group("kv", 1, 1, 64), StateGroup("state", 1, 4, 1024, 4, 128, 128)]
+    assert not any(self_check.failures(name, groups, fp8=True).values())
+
+
+@pytest.mark.gpu
+def test_doctor_catches_a_planted_wrong_kernel_on_the_gpu(monkeypatch, capsys):
+    assert main(["doctor", "--attention=mosaic-sm80"]) == 0
+    healthy = capsys.readouterr().out
+    right = ring.Keys.row
+    monkeypatch.setattr(ring.Keys, "row", lambda keys, position, kind: right(keys, position, 0))
+    jax.clear_caches()
+    status = main(["doctor", "--attention=mosaic-sm80"])
+    jax.clear_caches()
+    print(healthy, report := capsys.readouterr().out)
+    assert status == 1 and "head size 256: FAILED" in report and "matmuls: ok" in report

@@ -11,6 +11,7 @@ import pytest
 from pallas_kernels import Backend
 from pallas_kernels.grouped_matmul.api import experts
 from tests.pallas_kernels.cases import assert_rows_close
+from tests.pallas_kernels.conftest import EVERY_WAY
 from tests.pallas_kernels.weights import random_weight
 
 TOLERANCE = {jnp.bfloat16: 8e-3, jnp.float32: 2e-5}
@@ -96,6 +97,7 @@ def test_mosaic_matches_numpy_in_the_interpreter(case, interpreter):
     check(case, Backend.MOSAIC)
 
 
+@EVERY_WAY
 def test_a_lone_token_skips_choices_outside_the_experts(backend):
     case = Mixture("plain", 4, k=3)
     (*per_token, gate_up, down), _, expected = case.build(jnp.bfloat16)
@@ -108,6 +110,12 @@ def test_a_lone_token_skips_choices_outside_the_experts(backend):
 @pytest.mark.parametrize("case", CORE + WIDE, ids=str)
 def test_mosaic_matches_numpy_on_the_gpu(case):
     check(case, Backend.MOSAIC)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CORE + WIDE[:3], ids=str)
+def test_sm80_matches_numpy_on_the_gpu(case, as_for_ampere):
+    check(case, Backend.MOSAIC_SM80)
 
 
 @pytest.mark.parametrize("case", CORE, ids=str)

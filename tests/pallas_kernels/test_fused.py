@@ -19,6 +19,7 @@ from pallas_kernels.rope import mosaic as rope_kernel
 from pallas_kernels.rope.api import rotate_and_write
 from pallas_kernels.rope.types import Rotation
 from tests.pallas_kernels.cases import LAYER, Case, assert_rows_close
+from tests.pallas_kernels.conftest import EVERY_WAY, SM80_ON_THE_GPU_TOO
 from tests.pallas_kernels.weights import random_weight
 
 EPS = 0.1  # large enough to show
@@ -45,7 +46,7 @@ def gelu(x):
 def run(function, backend, *args, **static):
     """Also checks that the Mosaic backend took its kernel for this shape."""
     traced = jax.jit(partial(function, backend=backend, **static)).trace(*args)
-    assert ("mpmd_map" in str(traced.jaxpr)) == (backend is Backend.MOSAIC)
+    assert ("mpmd_map" in str(traced.jaxpr)) == backend.is_mosaic
     return traced.lower().compile()(*args)
 
 
@@ -53,12 +54,14 @@ def run(function, backend, *args, **static):
     ("rows", "inputs", "outputs"),
     [(8, 128, 64), (32, 4096, 128), (8, 896, 192), (16, 2880, 64), (1, 6144, 128), (1, 64, 64)],
 )
+@EVERY_WAY
 def test_matmul_partial_sums_add_up_to_the_product(backend, normal, rows, inputs, outputs):
     x, weight = normal(rows, inputs), normal(outputs, inputs)
     assert_rows_close(f32(run(matmul, backend, x, weight)).sum(0), f32(x) @ f32(weight).T, 4e-3)
 
 
 @pytest.mark.parametrize("rows", [1, 8, 24])
+@EVERY_WAY
 def test_gated_matmul_multiplies_by_the_second_half_or_by_given_factors(backend, normal, rows):
     x, weight, factors = normal(rows, 1024), normal(256, 1024, std=1 / 32), normal(rows, 768)
     product = f32(x) @ f32(weight).T
@@ -102,6 +105,7 @@ def test_a_gated_matmul_of_many_rows_takes_its_tiles_in_turn(backend, normal, mo
     ("rows", "width", "kind"),
     [(1, 2560, "plain"), (1, 576, "plain"), (1, 256, "fp8"), (8, 256, "plain")],
 )
+@SM80_ON_THE_GPU_TOO
 def test_a_matmul_takes_a_deferred_norm_or_gate(backend, normal, rows, width, kind):
     weight, dense = random_weight(kind, (256, width), np.random.default_rng(0))
     hidden, terms, scalar = normal(rows, width), f32(normal(3, rows, width)), normal(1)
@@ -127,6 +131,7 @@ def test_a_matmul_takes_a_deferred_norm_or_gate(backend, normal, rows, width, ki
 
 
 @pytest.mark.parametrize("width", [128, 2560, 2880])
+@SM80_ON_THE_GPU_TOO
 def test_add_norm_norms_adds_scales_and_norms_again(backend, normal, width):
     hidden, terms, scalar = normal(3, width), f32(normal(4, 3, width)), normal(1)
     before, after = normal(2, width)
@@ -143,6 +148,7 @@ def test_add_norm_norms_adds_scales_and_norms_again(backend, normal, width):
     ("parts", "dim", "eps", "few_tokens"),
     [("qkv", 256, EPS, 8), ("qkv", 256, EPS, 0), ("kv", 512, EPS, 8), ("q", 512, None, 0)],
 )
+@SM80_ON_THE_GPU_TOO
 def test_rotate_and_write_returns_queries_and_stores_the_rest(
     backend, layout, normal, parts, dim, eps, few_tokens, monkeypatch
 ):
@@ -176,6 +182,7 @@ def test_rotate_and_write_returns_queries_and_stores_the_rest(
     assert_rows_close(after.data, expected, 4e-3)
 
 
+@SM80_ON_THE_GPU_TOO
 def test_rotate_and_write_quantises_each_head_for_an_fp8_pool(backend, layout, normal):
     _, pool, batch, _ = Case(((2, 18),), dim=256, kv_heads=2, padding=1, fp8=True).build(layout)
     qkv = f32(normal(3, 5, 256)) * np.array([1, 1e3, 1e-3, 0, 1], "f4")[:, None]

@@ -56,6 +56,14 @@ class TestWritesItsTokensAndNothingElse:
     def test_gpu(self, case, layout):
         check(case, layout, "mosaic")
 
+    @pytest.mark.gpu
+    def test_sm80_gpu(self, case, layout, as_for_ampere):
+        check(case, layout, "mosaic-sm80")
+
+
+def test_sm80_writes_its_tokens_in_the_interpreter(interpreter):
+    check(CASES[0], Layout.LAYER_MAJOR, Backend.MOSAIC_SM80)
+
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_mosaic_lowers_for_cuda_in_place(case, layout):
@@ -84,6 +92,7 @@ IN_TURN = [pytest.mark.gpu, pytest.mark.xdist_group("large-pools")]  # each take
         (Layout.PAGE_MAJOR, Backend.XLA, 1),
         pytest.param(Layout.LAYER_MAJOR, Backend.XLA, 48, marks=pytest.mark.slow),
         *(pytest.param(one, "mosaic", n, marks=IN_TURN) for one in Layout for n in (1, 48)),
+        *(pytest.param(Layout.PAGE_MAJOR, "mosaic-sm80", n, marks=IN_TURN) for n in (1, 48)),
     ],
 )
 def test_offsets_above_two_to_the_31_land_right_and_in_place(layout, backend, tokens):

@@ -25,11 +25,11 @@ class Rows(NamedTuple):
     """The pool as a matrix, with a row for each key and each value of each head."""
 
     values: Ref  # [rows, dim]
-    scales: Ref  # [rows, 1], or None
+    scales: Ref  # [rows], or None
 
     @classmethod
     def of(cls, pool: Pool) -> Self:
-        scales = None if pool.scales is None else pool.scales.reshape(-1, 1)
+        scales = None if pool.scales is None else pool.scales.reshape(-1)
         return cls(pool.data.reshape(-1, pool.group.head_dim), scales)
 
 
