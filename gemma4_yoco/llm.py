@@ -71,6 +71,7 @@ class LLM:
         num_draft_tokens: int = 4,
         kv_dtype: str | None = None,
         quantization: str | None = None,
+        embedding_quantization: str | None = None,
         tensor_parallel: int | Mesh = 1,
         progress: bool = False,
         gpu_memory_utilization: float | None = None,
@@ -265,10 +266,11 @@ class LLM:
 
     def _identity(self, lora: str | None) -> Identity:
         geometry, name, model = self.config.geometry, self.inputs.lora(lora), self._fingerprint()
+        own, tables = self.model.config, self.model.config.embedding_quantization
         return {
             "model": model if name is None else digest([model, self._lora_fingerprints[name]()]),
             "dtype": geometry.dtype.name,
-            "quantization": self.model.config.quantization,
+            "quantization": f"{own.quantization}, tables {tables}" if tables else own.quantization,
             "kv_dtype": geometry.kv_dtype,
             "page_size": geometry.page_size,
         }

@@ -1,12 +1,15 @@
 """Arrays held in fewer bits. They stay packed on the device, and kernels convert as they load."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, UInt8
+
+from pallas_kernels.grouped import Grouped
 
 E4M3 = jnp.float8_e4m3fn
 MXFP4_BLOCK = 32  # codes that share an exponent
@@ -36,7 +39,25 @@ class MXFP4(NamedTuple):
         return (*self.blocks.shape[:-2], self.blocks.shape[-2] * MXFP4_BLOCK)
 
 
-Quantized = FP8 | MXFP4
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class W8A8:
+    """An FP8 weight whose matmul rounds each row of its input to FP8 too."""
+
+    weight: FP8
+    in_float32: bool = field(metadata={"static": True})  # if not, a float32 input stays as it is
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.weight.shape
+
+
+Quantized = FP8 | W8A8 | MXFP4 | Grouped
+
+
+def weights_only(weight: Any) -> Any:
+    """The weight for a kernel that leaves its input unrounded."""
+    return weight.weight if isinstance(weight, W8A8) else weight
 
 
 def quantize(weight: Float[Array, "*rows inputs"]) -> FP8:
@@ -51,11 +72,24 @@ def scale_for(largest: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
 
 
 def dequantize(weight: Quantized, dtype: DTypeLike) -> Float[Array, "*rows inputs"]:
+    if isinstance(weight, Grouped):
+        return weight.unpack().dequantize(dtype)
+    if isinstance(weight, W8A8):
+        return dequantize(weight.weight, dtype)
     if isinstance(weight, FP8):
         return (weight.values.astype(jnp.float32) * weight.scales[..., None]).astype(dtype)
     scales = from_e8m0(weight.scales)[..., None, None]
     values = jnp.stack(from_e2m1(weight.blocks), axis=-1) * scales
     return values.reshape(weight.shape).astype(dtype)
+
+
+def leading_axes(weights: Any) -> Any:
+    """For each array in a tree of weights, the axis along which its weight's first axis lies."""
+    return jax.tree.map(
+        lambda node: node.leading_axes() if isinstance(node, Grouped) else 0,
+        weights,
+        is_leaf=lambda node: isinstance(node, Grouped),
+    )
 
 
 def slice_rows[Weights](weights: Weights, start: Array, size: int) -> Weights:
@@ -65,13 +99,13 @@ def slice_rows[Weights](weights: Weights, start: Array, size: int) -> Weights:
     making those bytes as a copy, before the loop.
     """
 
-    def one(array: Array) -> Array:
+    def one(array: Array, axis: int) -> Array:
         if array.dtype != E4M3:
-            return lax.dynamic_slice_in_dim(array, start, size)
+            return lax.dynamic_slice_in_dim(array, start, size, axis)
         array, first = lax.optimization_barrier((array, start))
-        return lax.dynamic_slice_in_dim(array.view(jnp.uint8), first, size).view(E4M3)
+        return lax.dynamic_slice_in_dim(array.view(jnp.uint8), first, size, axis).view(E4M3)
 
-    return jax.tree.map(one, weights)
+    return jax.tree.map(one, weights, leading_axes(weights))
 
 
 def from_e2m1(pairs: UInt8[Array, "*shape"]) -> list[Float[Array, "*shape"]]:

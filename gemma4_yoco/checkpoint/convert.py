@@ -14,7 +14,14 @@ from typing import Any
 import numpy as np
 import orbax.checkpoint as ocp
 
-from gemma4_yoco.checkpoint.converted import FORMAT, MANIFEST, WEIGHTS, cause_of, create_array
+from gemma4_yoco.checkpoint.converted import (
+    FORMAT,
+    MANIFEST,
+    WEIGHTS,
+    cause_of,
+    create_array,
+    describe_formats,
+)
 from gemma4_yoco.checkpoint.fingerprint import digest
 from gemma4_yoco.checkpoint.safetensors_files import DTYPES, TOKENIZER_FILES
 from gemma4_yoco.checkpoint.source import Checkpoint
@@ -120,7 +127,7 @@ def _replace(target: Path, new: Path, aside: Path) -> None:
 def _write(checkpoint: Checkpoint, weights: Weights, folder: Path) -> None:
     arrays = {
         name: _Lazy(spec.parts[0].shape, weights.dtype(name), partial(_blocks, weights, name))
-        for name, spec in weights.tensors.items()
+        for name, (spec, *_) in weights.arrays.items()
     }
     streaming = _StreamingHandler(partial(checkpoint.track, "Converting"))
     registry = ocp.type_handlers.create_type_handler_registry((_Lazy, streaming))
@@ -138,7 +145,7 @@ def _write(checkpoint: Checkpoint, weights: Weights, folder: Path) -> None:
     listed = {n: {"dtype": codes[x.dtype.name], "shape": x.shape} for n, x in arrays.items()}
     manifest = {
         "format": FORMAT,
-        "quantization": checkpoint.config.quantization,
+        **describe_formats(weights.config),
         "fingerprint": checkpoint.fingerprinter()(),
         "config": digest(checkpoint.config_json),
         "tensors": listed,
@@ -156,5 +163,5 @@ def _write(checkpoint: Checkpoint, weights: Weights, folder: Path) -> None:
 
 
 def _blocks(weights: Weights, name: str) -> Iterator[tuple[int, np.ndarray]]:
-    for start, block in blocks(weights.tensors[name]):
+    for start, block in blocks(weights.arrays[name][1]):
         yield start, weights.rows(name, start, start + block.shape[0])

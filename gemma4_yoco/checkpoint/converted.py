@@ -1,12 +1,14 @@
 """The folder that `convert` writes. Every release reads every earlier format.
 
-    gemma4-yoco.json    the format's number, the quantisation, the source's fingerprint, its
-                        config's digest (optional), and each tensor's dtype and shape
+    gemma4-yoco.json    the format's number, the quantisation that was asked for and the source's
+                        own, the source's fingerprint, its config's digest (optional), and each
+                        tensor's dtype and shape
     weights/            an Orbax checkpoint: a flat dictionary of arrays, each a Zarr folder
     config.json, ...    the source's small files, unchanged
 
 Arrays are the source's own tensors, under their names within the text model, so the format does
-not depend on how a release joins or shards them. An FP8 tensor has `<name>_scale` beside it.
+not depend on how a release joins or shards them. A packed tensor is its format's arrays, such as
+`<name>` and `<name>_scale` for FP8.
 
 Format 1 has Zarr 2 arrays. Format 2 has Zarr 3 arrays in which each chunk ends with its CRC-32C.
 TensorStore checks that whenever it reads any of the chunk, for Orbax as for this package.
@@ -14,6 +16,7 @@ TensorStore checks that whenever it reads any of the chunk, for Orbax as for thi
 
 import re
 from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +27,15 @@ from gemma4_yoco.checkpoint.fields import Fields
 from gemma4_yoco.checkpoint.fingerprint import digest
 from gemma4_yoco.checkpoint.safetensors_files import Tensor
 from gemma4_yoco.errors import CheckpointError
-from gemma4_yoco.models.weight_spec import Part
+from gemma4_yoco.models.config import ModelConfig
+from gemma4_yoco.models.weight_formats import (
+    EMBEDDING_QUANTIZATIONS,
+    QUANTIZATIONS,
+    FP8Format,
+    GroupedFormat,
+)
+from gemma4_yoco.models.weight_spec import Part, WeightFormat
+from pallas_kernels.grouped import BITS
 
 FORMAT = 2
 MANIFEST = "gemma4-yoco.json"
@@ -46,10 +57,40 @@ def read_manifest(folder: Path) -> Fields | None:
     manifest = Fields.read(folder / MANIFEST)
     if manifest.integer("format") > FORMAT:
         manifest.refuse("format", f"is newer than this release reads ({FORMAT}); upgrade it")
-    manifest.require("quantization", "fp8")
+    manifest.require("quantization", *QUANTIZATIONS)
+    manifest.require("embedding_quantization", *EMBEDDING_QUANTIZATIONS)
     if not manifest.text("fingerprint"):
         manifest.refuse("fingerprint", "must name the source")
     return manifest
+
+
+def describe_formats(config: ModelConfig) -> dict[str, Any]:
+    """The manifest's fields that `as_stored` reads."""
+    stored = {name: asdict(own) for name, own in config.stored_formats}  # type: ignore[call-overload]
+    optional = {"embedding_quantization": config.embedding_quantization, "source_formats": stored}
+    return {"quantization": config.quantization} | {k: v for k, v in optional.items() if v}
+
+
+def as_stored(config: ModelConfig, manifest: Fields) -> ModelConfig:
+    """The config whose arrays the folder holds."""
+    listed = manifest.section("source_formats")
+    return replace(
+        config,
+        quantization=manifest.get("quantization"),
+        embedding_quantization=manifest.get("embedding_quantization"),
+        stored_formats=tuple((n, _format(listed.section(n))) for n in sorted(listed.values)),
+    )
+
+
+def _format(fields: Fields) -> WeightFormat:
+    if not fields.has("element"):
+        fields.require("activations", "none", "bfloat16")
+        return FP8Format(fields.get("activations") or "none")
+    fields.require("element", *BITS)
+    fields.require("scale_dtype", "bfloat16", "float16", "float32", "float8_e4m3fn")
+    numbers = (fields.flag(name) for name in ("zeros", "offsets", "row_scales"))
+    dtype = fields.get("scale_dtype") or "float16"
+    return GroupedFormat(fields.get("element"), fields.integer("group"), dtype, *numbers)
 
 
 def fingerprint(manifest: Fields, config: Mapping[str, Any]) -> str:

@@ -6,7 +6,7 @@ and a ref moves only when the new commit's weights are in the cache.
 """
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Self
 
 import huggingface_hub
 from huggingface_hub import errors, logging
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status
 
 from gemma4_yoco.checkpoint.safetensors_files import (
     ADAPTER_CONFIG,
@@ -22,9 +22,11 @@ from gemma4_yoco.checkpoint.safetensors_files import (
     TOKENIZER_FILES,
     weight_files,
 )
+from gemma4_yoco.checkpoint.schemes import MODELOPT_CONFIG
 from gemma4_yoco.errors import CheckpointError
 
 _SMALL_FILES = ["config.json", "generation_config.json", ADAPTER_CONFIG, *TOKENIZER_FILES, INDEX]
+_SMALL_FILES += [MODELOPT_CONFIG]
 _DEFAULT_BRANCH = "main"
 _TIMEOUT_SECONDS = 10
 
@@ -58,6 +60,39 @@ class Snapshot:
                 with _hub_call(f"{self.repo}/{file}", progress=progress):
                     huggingface_hub.hf_hub_download(self.repo, file, revision=self.commit)
         self._move_ref()
+
+    def names(self) -> list[str]:
+        """Of the commit's files. Offline, of those that are in the cache."""
+        try:
+            api = huggingface_hub.HfApi()
+            info = api.model_info(self.repo, revision=self.commit, timeout=_TIMEOUT_SECONDS)
+        except Exception:  # as in `_small_files`
+            return [file.relative_to(self.folder).as_posix() for file in self.folder.rglob("*")]
+        return [sibling.rfilename for sibling in info.siblings or ()]
+
+    @contextmanager
+    def stream(self, file: str, start: int = 0) -> Iterator[Callable[[int], bytes]]:
+        """A function that reads a file's next bytes from the hub, and keeps none in the cache."""
+        url = huggingface_hub.hf_hub_url(self.repo, file, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-"}
+        options = {"headers": headers, "follow_redirects": True, "timeout": _TIMEOUT_SECONDS}
+        with (
+            _hub_call(f"{self.repo}/{file}", progress=False),
+            huggingface_hub.get_session().stream("GET", url, **options) as response,  # type: ignore[arg-type]
+        ):
+            hf_raise_for_status(response)
+            chunks, buffer = response.iter_bytes(), bytearray()
+
+            def read(size: int) -> bytes:
+                while len(buffer) < size and (chunk := next(chunks, None)) is not None:
+                    buffer.extend(chunk)
+                data = bytes(buffer[:size])
+                del buffer[:size]
+                return data
+
+            for skipped in range(0, 0 if response.status_code == 206 else start, 2**20):
+                read(min(2**20, start - skipped))  # a mirror may ignore the range
+            yield read
 
     @property
     def _ref(self) -> Path:
@@ -103,6 +138,8 @@ def _hub_call(subject: str, *, progress: bool) -> Iterator[None]:
     try:
         with nullcontext() if progress else disable_progress_bars():
             yield
+    except CheckpointError:
+        raise
     except Exception as error:  # the hub lets its HTTP and Xet clients' own errors through
         raise CheckpointError(f"{subject} {_explain(error)}") from error
     finally:
@@ -119,7 +156,10 @@ def _explain(error: BaseException) -> str:
     if isinstance(cause, errors.RevisionNotFoundError):
         return "is not on the hub: the repository has no such branch, tag or commit"
     if isinstance(cause, errors.RemoteEntryNotFoundError):
-        return "is not on the hub (weights are read from safetensors only)"
+        return (
+            "is not on the hub (weights are read from safetensors only; "
+            "a GGUF repository is given as owner/name:Q4_0)"
+        )
     if status in (401, 404):
         return "is neither a folder nor on the hub; for a private model, run `hf auth login`"
     reason = str(cause).strip().partition("\n")[0] or type(cause).__name__

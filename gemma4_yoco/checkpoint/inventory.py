@@ -4,7 +4,7 @@ A tensor that nothing reads is likely to be maths that the model lacks, such as 
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -13,36 +13,54 @@ from gemma4_yoco.checkpoint.safetensors_files import Tensor
 from gemma4_yoco.checkpoint.stream import blocks
 from gemma4_yoco.errors import CheckpointError
 from gemma4_yoco.models.config import ModelConfig
+from gemma4_yoco.models.registry import weight_specs
 from gemma4_yoco.models.weight_spec import Part, WeightSpec
+
+type Wanted = Mapping[str, tuple[tuple[int, ...], tuple[str, ...]]]  # tensors' shapes and dtypes
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 FLOATS = ("BF16", "F16", "F32")
 _OTHERS: dict[str | None, tuple[str, ...]] = {
     "uint8": ("U8",),
     "float8_e4m3fn": ("F8_E4M3",),
+    "int8": ("I8",),
+    "uint16": ("U16",),
     "int32": ("I64", "I32"),
 }
 _TEXT_PREFIX = re.compile(r"^(model\.)?(language_model\.)?")
 _TOWER = re.compile(r"(vision_tower|vision_embedder|visual|audio_tower|embed_vision|embed_audio)\.")
-_KV_WEIGHT = re.compile(r"layers\.(\d+)\.self_attn\.(k_proj|v_proj|k_norm)\.weight")
+_KV_WEIGHT = re.compile(r"layers\.(\d+)\.self_attn\.(k_proj|v_proj|k_norm)\.weight\w*")
+
+
+def plain_specs(config: ModelConfig) -> tuple[WeightSpec, ...]:
+    """The model's weights as an unquantised checkpoint has them."""
+    asked = {"quantization": None, "embedding_quantization": None}
+    return weight_specs(replace(config, **asked, stored_formats=()))  # type: ignore[arg-type]
 
 
 def match_tensors(
-    source: str, config: ModelConfig, leaves: Iterable[WeightSpec], tensors: Iterable[Tensor]
+    source: str,
+    config: ModelConfig,
+    leaves: Iterable[WeightSpec],
+    tensors: Iterable[Tensor],
+    stored_as: Mapping[str, Wanted] | None = None,
+    rename: Callable[[str], str] | None = None,
 ) -> dict[str, Tensor]:
     """The tensor behind each part of `leaves`, by the part's name.
 
     A tied head may be saved under either of its names. Where it is under both, both are returned.
+    `stored_as` has the tensors that stand for a quantised one, and `rename` a format's own names.
     """
-    wanted = {
-        part.name: (part.tensor_shape, _OTHERS.get(leaf.dtype, FLOATS))
-        for leaf in leaves
-        for part in leaf.parts
-    }
-    known = wanted | ({HEAD: wanted[EMBEDDING]} if config.tied_head else {})
+    wanted: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {}
+    for leaf in leaves:
+        for part in leaf.parts:
+            plain = {part.name: (part.tensor_shape, _OTHERS.get(leaf.dtype, FLOATS))}
+            wanted |= (stored_as or {}).get(part.name, plain)
+    may_repeat = config.tied_head and EMBEDDING in wanted
+    known = wanted | ({HEAD: wanted[EMBEDDING]} if may_repeat else {})
     found: dict[str, Tensor] = {}
     for tensor in tensors:
-        name = text_name(tensor.name)
+        name = (rename or text_name)(tensor.name)
         if name not in known and is_unused(name, config):
             continue
         shape, dtypes = known.get(name, (None, FLOATS))
@@ -92,13 +110,13 @@ def is_unused(name: str, config: ModelConfig) -> bool:
 def _fault(
     tensor: Tensor, shape: tuple[int, ...] | None, dtypes: tuple[str, ...], earlier: Tensor | None
 ) -> str | None:
-    if tensor.dtype not in dtypes:
-        return (
-            f"is {tensor.dtype}, not {' or '.join(dtypes)}; the only quantised weights that are "
-            "read are gpt-oss's MXFP4 experts, with their quantization_config, and `convert`'s FP8"
-        )
-    if shape is None:
+    if shape is None and tensor.dtype in FLOATS:
         return "has no place in the model that config.json describes"
+    if shape is None or tensor.dtype not in dtypes:
+        return (
+            f"is {tensor.dtype}, not {' or '.join(dtypes)}; quantised weights must be as the "
+            "quantization_config in config.json describes them"
+        )
     if tensor.shape != shape:
         return f"has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
     if earlier:

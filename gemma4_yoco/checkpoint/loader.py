@@ -40,13 +40,19 @@ def load(
     *,
     revision: str | None = None,
     quantization: str | None = None,
+    embedding_quantization: str | None = None,
     tensor_parallel: int | Mesh = 1,
 ) -> Model:
     """Puts a hub id's, a folder's or a `random:<preset>`'s weights on the device, or devices.
 
     `revision` is a branch, tag or commit of a hub id.
     """
-    checkpoint = open_checkpoint(model, revision=revision, quantization=quantization)
+    checkpoint = open_checkpoint(
+        model,
+        revision=revision,
+        quantization=quantization,
+        embedding_quantization=embedding_quantization,
+    )
     start(utilization=None)
     mesh = partition.mesh_for(checkpoint.config, tensor_parallel)
     dtype = resolve_dtype(dtype, checkpoint, device := Device.present(mesh))

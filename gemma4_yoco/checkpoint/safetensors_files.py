@@ -36,6 +36,7 @@ DTYPES = {
     "I8": "int8",
     "I32": "int32",
     "I64": "int64",
+    "U16": "uint16",
     "U8": "uint8",
 }
 

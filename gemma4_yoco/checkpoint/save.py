@@ -26,7 +26,7 @@ _OUTER_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id", "quantization_c
 def save(model: Model, folder: str | os.PathLike[str]) -> None:
     """Writes the text model, with its checkpoint's configs and tokenizer, to a new folder."""
     checkpoint, target = checkpoint_of(model), Path(folder).expanduser()
-    if model.config.quantization or model.mesh is not None:
+    if model.config.quantized or model.mesh is not None:
         raise SettingError("save needs a model loaded without quantization and tensor_parallel")
     with writing(target):
         if target.exists() and (not target.is_dir() or any(target.iterdir())):

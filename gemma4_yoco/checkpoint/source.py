@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from rich.console import Console
@@ -18,17 +19,21 @@ from gemma4_yoco.checkpoint import converted, safetensors_files
 from gemma4_yoco.checkpoint.adapter import Adapter, merged
 from gemma4_yoco.checkpoint.fields import Fields
 from gemma4_yoco.checkpoint.fingerprint import digest, fingerprinter
+from gemma4_yoco.checkpoint.gguf_model import GGUFModel
+from gemma4_yoco.checkpoint.gguf_source import GGUFSource
 from gemma4_yoco.checkpoint.hub import Snapshot
-from gemma4_yoco.checkpoint.inventory import HEAD, check_tied, match_tensors
+from gemma4_yoco.checkpoint.inventory import match_tensors, plain_specs
 from gemma4_yoco.checkpoint.random_weights import random_array
+from gemma4_yoco.checkpoint.safetensors_source import SafetensorsSource
+from gemma4_yoco.checkpoint.schemes import parse_schemes
 from gemma4_yoco.checkpoint.stream import read_array
 from gemma4_yoco.checkpoint.weights import Weights
 from gemma4_yoco.models import partition
 from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.models.decoder import Decoder
-from gemma4_yoco.models.registry import abstract_model
+from gemma4_yoco.models.registry import packed_specs, unpacked_model, weight_specs
+from gemma4_yoco.models.weight_spec import WeightSpec
 from gemma4_yoco.sampling.params import GenerationDefaults
-from pallas_kernels.quantized import FP8
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class Checkpoint:
     manifest: Fields | None = field(compare=False, repr=False)  # if `convert` wrote the folder
     # Of an adapter: its factors are added to the base's weights as those are read.
     merges: "tuple[Checkpoint, Adapter] | None" = None
+    gguf: GGUFModel | None = field(default=None, compare=False)  # `folder` is then made from it
 
     @property
     def on_hub(self) -> bool:
@@ -67,9 +73,8 @@ class Checkpoint:
     ) -> Decoder:
         """The model or a part, on the mesh or the default device. Checks all weights first."""
         weights = self.weights()
-        abstract, structure = jax.tree.flatten(
-            abstract_model(part or self.config), is_leaf=lambda node: isinstance(node, FP8)
-        )
+        config = replace(part or self.config, stored_formats=weights.config.stored_formats)
+        abstract, structure = jax.tree.flatten(unpacked_model(config))
         fill = partial(weights.fill, dtype=jnp.dtype(dtype))
         pending = self.track("Loading weights", abstract)
         return jax.tree.unflatten(
@@ -83,31 +88,41 @@ class Checkpoint:
             factors, weights = adapter.read(self.config), base.weights()
             return replace(weights, read=merged(weights.read, factors))
 
-        as_stored = replace(self.config, quantization=stored_quantization(self.manifest))
-        quantizes, leaves = as_stored != self.config, jax.tree.leaves(abstract_model(as_stored))
         if self.folder is None:
+            leaves = plain_specs(self.config)
             dtypes = {
                 part.name: "uint8" if leaf.dtype == "uint8" else "bfloat16"
                 for leaf in leaves
                 for part in leaf.parts
             }
-            return Weights(self.config, random_array, dtypes, quantizes)
+            return Weights(self.config, random_array, dtypes)
+        if self.manifest is not None:
+            return self._converted_weights(self.folder, self.manifest)
+        if self.gguf is not None:
+            listed = self.gguf.fetch(progress=self.progress)
+            return Weights.of(self.config, GGUFSource.match(self.name, self.config, listed))
+        if self.snapshot is not None:
+            self.snapshot.fetch_weights(progress=self.progress)
+        listed = safetensors_files.read_headers(
+            self.folder, safetensors_files.weight_files(self.folder)
+        )
+        schemes = parse_schemes(Fields(self.config_json, self.name))
+        source = SafetensorsSource.match(self.name, self.config, schemes, listed)
+        source.check_head(self.config)
+        return Weights.of(self.config, source)
 
-        if self.manifest is None:
-            if self.snapshot is not None:
-                self.snapshot.fetch_weights(progress=self.progress)
-            names = safetensors_files.weight_files(self.folder)
-            read_part = safetensors_files.read_part
-            listed = safetensors_files.read_headers(self.folder, names)
-        else:
-            read_part = partial(converted.read_part, self.manifest)
-            listed = converted.listed_tensors(self.folder, self.manifest)
-        tensors = match_tensors(self.name, self.config, leaves, listed)
-        if self.config.tied_head and HEAD in tensors:
-            check_tied(tensors[HEAD], partial(read_part, tensors))
+    def _converted_weights(self, folder: Path, manifest: Fields) -> Weights:
+        stored = converted.as_stored(self.config, manifest)
+        listed = converted.listed_tensors(folder, manifest)
+        tensors = match_tensors(self.name, stored, weight_specs(stored), listed)
         dtypes = {name: safetensors_files.DTYPES[tensor.dtype] for name, tensor in tensors.items()}
-        read = partial(read_array, partial(read_part, tensors))
-        return Weights(self.config, read, dtypes, quantizes)
+        read = partial(read_array, partial(converted.read_part, manifest, tensors))
+
+        def read_packed(spec: WeightSpec, dtype: np.dtype) -> Any:
+            return jax.tree.map(lambda array: read(array, dtype), spec.arrays())
+
+        packed = {part.name for spec in packed_specs(stored) for part in spec.parts}
+        return Weights(self.config, read, dtypes, packed, read_packed)
 
     def fingerprinter(self) -> Callable[[], str]:
         """A function that gives these weights' fingerprint. A conversion has its source's."""
@@ -116,6 +131,8 @@ class Checkpoint:
             return lambda: digest([fingerprint() for fingerprint in each])
         if self.manifest is not None:
             return partial(converted.fingerprint, self.manifest, self.config_json)
+        if self.gguf is not None:
+            return fingerprinter(self.gguf.files, self.config_json)
         if self.folder is not None:
             files = [self.folder / name for name in safetensors_files.weight_files(self.folder)]
             return fingerprinter(files, self.config_json)
@@ -137,7 +154,3 @@ class Checkpoint:
     def track[T](self, description: str, items: Sequence[T]) -> Iterable[T]:
         console = Console(stderr=True, quiet=not self.progress)
         return track(items, description, console=console, disable=not self.progress)
-
-
-def stored_quantization(manifest: Fields | None) -> Literal["fp8"] | None:
-    return None if manifest is None else manifest.get("quantization")

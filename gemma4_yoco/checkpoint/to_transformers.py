@@ -29,8 +29,8 @@ def transformers_model(checkpoint: Checkpoint, dtype: str, device: str) -> Any:
     """A causal language model with the checkpoint's weights: random, or unpacked, if need be."""
     torch, transformers = import_peer()
     factory = transformers.AutoModelForCausalLM
-    packed = checkpoint.config.quantization or checkpoint.config_json.get("quantization_config")
-    as_published = not (checkpoint.manifest or checkpoint.merges or packed)
+    packed = checkpoint.config.quantized or checkpoint.config_json.get("quantization_config")
+    as_published = not (checkpoint.manifest or checkpoint.merges or checkpoint.gguf or packed)
     if checkpoint.folder is not None and as_published:
         if checkpoint.snapshot is not None:  # its folder pins the commit
             checkpoint.snapshot.fetch_weights(progress=checkpoint.progress)
@@ -60,13 +60,11 @@ def _unpacked(weights: Weights, name: str) -> Iterator[tuple[int, Array]]:
     wide = jnp.dtype(jnp.float32)
     if name not in weights.tensors:
         parts = (weights.tensors[f"{name}_{part}"] for part in MXFP4._fields)
-        blocks_and_scales = weights.fill(MXFP4._make(parts), wide)
+        blocks_and_scales = [weights.fill(part, wide) for part in parts]
         for expert, own in enumerate(zip(*blocks_and_scales, strict=True)):  # all would take GiBs
             yield expert, dequantize(MXFP4(*own), wide).T[None]
         return
     for start, block in blocks(weights.tensors[name]):
-        if block.dtype == "float8_e4m3fn":
-            values = dequantize(weights.fill(block.quantized(), wide), wide)
-        else:
-            values = weights.fill(block, wide)
+        values = weights.fill(block, wide)
+        values = dequantize(values, wide) if block.format else values
         yield start, block.finish(values)  # undoes a transposition

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gemma4_yoco.cli.options import ModelName, Quantization, Revision
+from gemma4_yoco.cli.options import EmbeddingQuantization, ModelName, Quantization, Revision
 
 
 def convert(
@@ -14,6 +14,7 @@ def convert(
     output: Annotated[Path, typer.Option(help="The folder to write.", metavar="FOLDER")],
     revision: Revision = None,
     quantization: Quantization = None,
+    embedding_quantization: EmbeddingQuantization = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an earlier conversion in that folder.")
     ] = False,
@@ -23,6 +24,12 @@ def convert(
     from gemma4_yoco.checkpoint.convert import convert
 
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of features that go unused
-    checkpoint = open_checkpoint(model, revision=revision, quantization=quantization, progress=True)
+    checkpoint = open_checkpoint(
+        model,
+        revision=revision,
+        quantization=quantization,
+        embedding_quantization=embedding_quantization,
+        progress=True,
+    )
     convert(checkpoint, output, overwrite=overwrite)
     print(output, flush=True)

@@ -11,7 +11,7 @@ from gemma4_yoco.engine.config import EngineArgs, EngineConfig, resolve
 from gemma4_yoco.errors import SettingError
 from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.models.partition import check_divides
-from gemma4_yoco.models.registry import weight_bytes
+from gemma4_yoco.models.registry import format_names, weight_bytes
 from gemma4_yoco.runtime import device
 from gemma4_yoco.runtime.device import Device
 from kv_layout import StateGroup
@@ -66,7 +66,7 @@ def estimate(options: MemoryOptions, gpu_bytes: int | None) -> Estimate:
     return Estimate(
         model=options.model,
         dtype=config.dtype.name,
-        quantization=model.quantization,
+        quantization=format_names(model),
         tensor_parallel=options.tensor_parallel,
         weight_bytes=config.weight_bytes,
         groups={
@@ -115,7 +115,12 @@ def _advice(config: EngineConfig, longest: int) -> list[str]:
         "a higher --gpu-memory-utilization": grows_pools(card=whole_card),
         "--dtype bfloat16": config.dtype.name == "float32"
         and (has_pools or grows_pools(dtype="bfloat16")),
-        "--quantization fp8": grows_pools(replace(model, quantization="fp8")),
+        "--quantization fp8": not model.quantized
+        and grows_pools(replace(model, quantization="fp8")),
+        "--quantization int4": not model.stored_formats
+        and grows_pools(replace(model, quantization="int4")),
+        "--embedding-quantization int8": model.quantized
+        and grows_pools(replace(model, embedding_quantization="int8")),
         f"--tensor-parallel {split}": split is not None,
     }
     return [option for option, helps in options.items() if helps] or ["more memory"]

@@ -22,11 +22,17 @@ def _option(about: str, *names: str, **settings: Any) -> Any:
 
 
 ModelName = Annotated[
-    str, _option("A hub id, a folder or random:<preset>.", "--model", "--model-path")
+    str,
+    _option(
+        "A hub id[:GGUF type], a folder, a GGUF file or random:<preset>.", "--model", "--model-path"
+    ),
 ]
 Revision = Annotated[str | None, _option("A branch, tag or commit of the hub id.")]
 Quantization = Annotated[
-    str | None, _option("fp8 halves the layers' weights, with a scale for each output.")
+    str | None, _option("int4, fp8 or fp8-w8a8, for the layers of an unquantised checkpoint.")
+]
+EmbeddingQuantization = Annotated[
+    str | None, _option("int8 or int4, for the embeddings, the per-layer table and the head.")
 ]
 
 
@@ -38,6 +44,7 @@ class MemoryOptions:
     revision: Revision = None
     dtype: Annotated[str, _option("auto, bfloat16 or float32.")] = "auto"
     quantization: Quantization = None
+    embedding_quantization: EmbeddingQuantization = None
     tensor_parallel: Annotated[
         int, _option("Devices to split the model over.", "--tensor-parallel", "--tp-size")
     ] = 1

@@ -61,6 +61,7 @@ class EngineArgs:
     default_chat_template_kwargs: Mapping[str, Any] | None = None
     override_generation_config: Mapping[str, Any] | None = None
     lora_modules: Mapping[str, str | os.PathLike[str]] | None = None
+    embedding_quantization: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("fast_prefill", "prefix_cache"):
@@ -164,6 +165,7 @@ def resolve(
         checkpoint = open_checkpoint(
             args.model,
             quantization=args.quantization,
+            embedding_quantization=args.embedding_quantization,
             progress=args.progress,
             revision=args.revision,
         )
@@ -181,18 +183,22 @@ def resolve(
     adapters = plan_adapters(args.lora_modules, checkpoint, count, model)
     weights += drafting.weight_bytes(dtype, count) + adapters.weight_bytes(dtype)
     staging = memory.STAGING_BYTES if role else 0
+    geometry = geometry_for(model, dtype, count, args.kv_layout, args.page_size, args.kv_dtype)
+    cache_bytes = args.kv_cache_bytes or memory.default_cache_bytes(device, weights + staging)
+    step = devices.default_batch_tokens(device.is_cpu)
+    step = memory.default_batch_tokens(drafting.kept(geometry), cache_bytes, length, step)
     return EngineConfig(
         args,
         checkpoint,
         device,
         mesh,
-        geometry_for(model, dtype, count, args.kv_layout, args.page_size, args.kv_dtype),
+        geometry,
         drafting,
         adapters,
         weights,
-        args.kv_cache_bytes or memory.default_cache_bytes(device, weights + staging),
+        cache_bytes,
         args.max_num_seqs or devices.default_num_seqs(device.is_cpu),
-        args.max_batch_tokens or devices.default_batch_tokens(device.is_cpu),
+        args.max_batch_tokens or step,
         model,
         role,
     )
@@ -215,6 +221,8 @@ def _check_shareable(args: EngineArgs, loaded: Model) -> None:
         raise SettingError(f"the loaded weights are {loaded.dtype}, not {args.dtype}")
     if args.quantization not in (None, model.quantization):
         raise SettingError(f"the loaded weights are not quantised to {args.quantization}")
+    if args.embedding_quantization not in (None, model.embedding_quantization):
+        raise SettingError(f"the loaded tables are not quantised to {args.embedding_quantization}")
     if args.tensor_parallel != 1 and partition.mesh_for(model, args.tensor_parallel) != mesh:
         raise SettingError("the loaded weights are on other devices")
     if args.revision not in (None, checkpoint.revision):

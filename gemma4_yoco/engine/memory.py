@@ -18,6 +18,7 @@ STAGING_BYTES = GIB  # of pages on their way between two workers, outside the po
 STEP_OUTPUT_BYTES = GIB // 4  # of whole distributions or hidden states
 _DRAFT_ROWS = 160  # drawing from so many takes 1 GiB, and arithmetic starts to bound the step
 _MULTI_STEP_BYTES = 32 * GIB  # about 10 ms of reading weights. A launch takes the host up to 6 ms
+_LEAST_BATCH_TOKENS = 512  # by default
 _MAX_DECODE_STEPS = 8
 _TOKENS_PER_SLOT = 2048  # the length of sequence that scarce memory is divided for
 
@@ -103,6 +104,12 @@ def longest_sequence(geometry: Geometry, budget: int, most: int, step: int) -> i
     """The longest sequence, up to `most`, that fits `budget` bytes in steps of `step` tokens."""
     lengths = range(1, most + 1)
     return bisect.bisect_right(lengths, budget, key=lambda n: bytes_needed(geometry, n, 1, step))
+
+
+def default_batch_tokens(geometry: Geometry, budget: int, length: int | None, most: int) -> int:
+    """Halves a step, if need be, until a sequence of `length` fits beside its sliding windows."""
+    steps = (step for step in (most >> n for n in range(5)) if step >= _LEAST_BATCH_TOKENS)
+    return next((s for s in steps if bytes_needed(geometry, length or 1, 1, s) <= budget), most)
 
 
 def fit(

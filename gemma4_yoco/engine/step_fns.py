@@ -120,10 +120,14 @@ def head(
     states: forward.States,
     batch: Batch,
     last_rows: LastRows,
+    *,
+    backend: Backend,
 ) -> Values:
     """The likeliest token after the last row of each of the batch's sequences."""
     hidden = forward.last(states)[batch.query_starts[1:] - 1]
-    return _greedy(vocabulary, token_state, hidden, last_rows.slots[: batch.num_seqs], batch)
+    return _greedy(
+        vocabulary, token_state, hidden, last_rows.slots[: batch.num_seqs], batch, backend
+    )
 
 
 @program(donates=("token_state",))
@@ -140,7 +144,9 @@ def cross_decoder_and_head(
     batch, slots = last_rows.batch.first(num_rows), last_rows.slots[:num_rows]
     states = {-1: last_rows.hidden[:num_rows]}
     states = forward.cross_decoder(model, states, cache, batch, backend=backend)
-    chosen = _greedy(model.decoder.vocabulary, token_state, forward.last(states), slots, batch)
+    chosen = _greedy(
+        model.decoder.vocabulary, token_state, forward.last(states), slots, batch, backend
+    )
     return chosen | {"states": states}
 
 
@@ -210,7 +216,7 @@ def decode_step(
         own = _with_newest_tokens(batch, state, slots)
         states, cache = forward.self_decoder(model, cache, own, backend=backend)
         hidden = forward.last(forward.cross_decoder(model, states, cache, own, backend=backend))
-        logits, positions = model.decoder.vocabulary.logits(hidden), own.context_lens
+        logits, positions = model.decoder.vocabulary.logits(hidden, backend), own.context_lens
         sampled = _sample(logits, logits, state, processors, slots, positions, settings)
         state = _record(state, slots, positions, sampled.tokens[:, None], 0, hidden)
         return logits, sampled, state, cache
@@ -307,9 +313,14 @@ def _with_newest_tokens(batch: Batch, state: TokenState, slots: Int[Array, " dec
 
 
 def _greedy(
-    vocabulary: Vocabulary, state: TokenState, hidden: Hidden, slots: Ints, batch: Batch
+    vocabulary: Vocabulary,
+    state: TokenState,
+    hidden: Hidden,
+    slots: Ints,
+    batch: Batch,
+    backend: Backend,
 ) -> Values:
-    logits = vocabulary.logits(hidden)
+    logits = vocabulary.logits(hidden, backend)
     tokens = greedy(logits)
     return {
         "logits": logits,

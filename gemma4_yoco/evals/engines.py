@@ -88,8 +88,9 @@ def _weights(checkpoint: Checkpoint) -> Any:
     if (folder := checkpoint.folder) is None:
         return "random"
     if checkpoint.on_hub:
-        return {"commit": folder.name}
+        return {"commit": checkpoint.commit}
     files = sorted([*folder.glob("*.safetensors"), *folder.glob(MANIFEST)])
+    files = checkpoint.gguf.files if checkpoint.gguf else files
     stats = {file.name: file.stat() for file in files}
     return {name: {"bytes": s.st_size, "modified": s.st_mtime} for name, s in stats.items()}
 

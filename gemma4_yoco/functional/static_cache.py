@@ -70,7 +70,8 @@ def _logits(
 ) -> Logits:
     """NaN for a sequence that had no token, or has outgrown the cache."""
     valid = live & (cache.lengths <= cache.shape.max_len)
-    return jnp.where(valid[:, None], model.decoder.vocabulary.logits(hidden), jnp.nan)
+    logits = model.decoder.vocabulary.logits(hidden, cache.shape.backend)
+    return jnp.where(valid[:, None], logits, jnp.nan)
 
 
 def _append(

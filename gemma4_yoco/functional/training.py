@@ -76,7 +76,7 @@ def _of_sequence(
         )
 
     groups: Any = model.config.cache_groups
-    arrays: Any = {g.name: ContiguousKV.zeros(g, count, vocabulary.table.dtype) for g in groups}
+    arrays: Any = {g.name: ContiguousKV.zeros(g, count, vocabulary.dtype) for g in groups}
     states, cache = forward.self_decoder(model, Cache(arrays), batch_from(0), backend=_BACKEND)
     states = {-1: forward.last(states)[start - 1 :]}
     states = forward.cross_decoder(model, states, cache, batch_from(start - 1), backend=_BACKEND)
@@ -101,7 +101,7 @@ def _check_differentiable(model: Model) -> None:
     for what, applies in {
         "an assistant": config.assistant,
         "recurrent layers": any(layer.recurrent for layer in config.layers),
-        "quantised weights": config.quantization or (config.experts and config.experts.packed),
+        "quantised weights": config.quantized or (config.experts and config.experts.packed),
         "tensor_parallel": model.mesh is not None,
     }.items():
         if applies:

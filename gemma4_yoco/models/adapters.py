@@ -1,7 +1,6 @@
 """Several adapters on one base: their factors stacked for each matmul, and put into its modules."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 from itertools import product
 from typing import Any
@@ -15,7 +14,7 @@ from gemma4_yoco.models.layers.dense import Linear
 from gemma4_yoco.models.layers.experts import Router
 from gemma4_yoco.models.layers.lora import Factors, LoRA, projections
 from gemma4_yoco.models.model import Model
-from gemma4_yoco.models.registry import abstract_model
+from gemma4_yoco.models.registry import unpacked_model
 from gemma4_yoco.models.weight_spec import WeightSpec
 
 type Stacks = tuple[LoRA | None, ...]  # for each of a model's matmuls
@@ -75,7 +74,7 @@ def _joined_rank(spec: WeightSpec, ranks: Sequence[Mapping[str, int]]) -> int:
 
 @cache
 def _specs(config: ModelConfig) -> list[WeightSpec]:
-    model = abstract_model(replace(config, quantization=None))
+    model = unpacked_model(config)
     return [module.weight.get_value() for module in _matmuls(model)]
 
 

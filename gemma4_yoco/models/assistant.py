@@ -14,9 +14,8 @@ from gemma4_yoco.models.decoder import call_layer
 from gemma4_yoco.models.gemma4 import Gemma4Layer
 from gemma4_yoco.models.layers.attention import LayerContext, rotation_at
 from gemma4_yoco.models.layers.dense import Hidden, Linear, matrix, param
-from gemma4_yoco.models.layers.vocabulary import Vocabulary
+from gemma4_yoco.models.layers.vocabulary import Table, Vocabulary, lookup
 from gemma4_yoco.models.weight_spec import WeightSpec
-from gemma4_yoco.runtime import sharding
 from kv_layout import Batch, Cache, Group, Pool
 from kv_layout.batch import locate, starts_of
 from pallas_kernels import Backend
@@ -45,11 +44,11 @@ class CentroidHead(nnx.Module):
         self.centroids = param(matrix("masked_embedding.centroids", clusters, config.hidden_size))
         self.chosen = chosen
 
-    def __call__(self, x: Hidden, table: Float[Array, "vocab hidden"]) -> Candidates:
+    def __call__(self, x: Hidden, table: Table) -> Candidates:
         scores = matmul(x, self.centroids[...], jnp.float32)
         _, best = lax.top_k(scores, self.chosen)
         ids = self.members[...].reshape(scores.shape[1], -1)[best].reshape(len(x), -1)
-        rows = sharding.lookup(table, ids)
+        rows = lookup(table, ids, x.dtype)
         return ids, jnp.einsum("rh,rch->rc", x, rows, preferred_element_type=jnp.float32)
 
 
@@ -65,7 +64,7 @@ class Assistant(nnx.Module):
 
     @property
     def dtype(self) -> np.dtype:
-        return self.vocabulary.table.dtype
+        return self.vocabulary.dtype
 
     def __call__(
         self,
@@ -110,7 +109,7 @@ class Assistant(nnx.Module):
                 residual, self.vocabulary.norm[...], self.config.norm_eps, backend=backend
             )
             assert x is not None
-            ids, logits = self._candidates(own, x)
+            ids, logits = self._candidates(own, x, backend)
             tokens = jnp.take_along_axis(ids, logits.argmax(axis=1, keepdims=True), axis=1)[:, 0]
             state = sum_partials(self.post_projection(x, backend)).astype(state.dtype)
             return (tokens, state), [each[starts[:-1]] for each in (tokens, ids, logits)]
@@ -119,10 +118,10 @@ class Assistant(nnx.Module):
         _, (drafts, ids, logits) = lax.scan(draft, first, length=k)
         return drafts.T, list(zip(ids, logits, strict=True))
 
-    def _candidates(self, hidden: Hidden, normed: Hidden) -> Candidates:
+    def _candidates(self, hidden: Hidden, normed: Hidden, backend: Backend) -> Candidates:
         if self.centroid_head is not None:
-            return self.centroid_head(normed, self.vocabulary.table[...])
-        logits = self.vocabulary.logits(hidden)
+            return self.centroid_head(normed, self.vocabulary.table.get_value())
+        logits = self.vocabulary.logits(hidden, backend)
         return jnp.broadcast_to(jnp.arange(logits.shape[1]), logits.shape), logits
 
 

@@ -4,7 +4,11 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
 from gemma4_yoco.models.rope import Rope
+from gemma4_yoco.models.weight_spec import WeightFormat
 from kv_layout import AnyGroup, Group, StateGroup
+
+# The tensors that a checkpoint holds quantised, in the order of their names.
+type StoredFormats = tuple[tuple[str, WeightFormat], ...]
 
 
 @dataclass(frozen=True)
@@ -91,8 +95,15 @@ class ModelConfig:
     experts: ExpertsConfig | None = None  # of every layer
     assistant: AssistantConfig | None = None  # set if this model only drafts for another
     norm_offset: float = 0.0  # what the checkpoint leaves out of its norms' weights
-    quantization: Literal["fp8"] | None = None  # of the layers' matrices, on the device
+    quantization: str | None = None  # asked for, of the layers' matrices
+    embedding_quantization: str | None = None  # asked for, of the embeddings and the head
+    stored_formats: StoredFormats = ()
     self_decoder_only: bool = False  # a prefill worker's model, which writes KV and gives no logits
+
+    @property
+    def quantized(self) -> bool:
+        """Whether any weight is in a `WeightFormat`."""
+        return bool(self.quantization or self.embedding_quantization or self.stored_formats)
 
     @property
     def kv_layers(self) -> int:

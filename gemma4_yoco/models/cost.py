@@ -33,8 +33,8 @@ def decode_bytes(config: ModelConfig, geometry: Geometry, batch: int, context: i
 
     Of the experts, it counts as many as the batch would choose if each token chose at random.
     """
-    read: float = config.vocab_size * config.hidden_size * geometry.dtype.itemsize
-    for share, weight in _matrices(config, abstract_model(config), batch):
+    model, read = abstract_model(config), 0.0
+    for share, weight in [(1, model.vocabulary.head), *_matrices(config, model, batch)]:
         read += share * sum(leaf.nbytes(geometry.dtype) for leaf in jax.tree.leaves(weight))
     groups = {group.name: group for group in geometry.groups}
     for kind in (layer.attention for layer in config.layers):

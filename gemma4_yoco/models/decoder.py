@@ -66,7 +66,7 @@ class Decoder(nnx.Module):
 
     @property
     def dtype(self) -> np.dtype:
-        return self.vocabulary.table.dtype
+        return self.vocabulary.dtype
 
     def drop_cross_decoder(self) -> None:
         """Leaves only the weights that writing keys and values needs."""

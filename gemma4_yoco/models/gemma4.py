@@ -1,6 +1,7 @@
 """Gemma 4's text models: sandwich norms, per-layer inputs, shared KV and experts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -44,7 +45,7 @@ class PerLayerInputs(nnx.Module):
         table = WeightSpec.tensor(
             "embed_tokens_per_layer.weight", config.vocab_size, width, std=size**-0.5
         )
-        self.table = param(table.slice(*ours, axis=1).sharded())
+        self.table = param(replace(table, table=True).slice(*ours, axis=1).sharded())
         self.projection = Linear(
             matrix("per_layer_model_projection", width, config.hidden_size).slice(*ours)
         )
@@ -58,7 +59,8 @@ class PerLayerInputs(nnx.Module):
         backend: Backend,
     ) -> Float[Array, "tokens layers*size"]:
         shape = (len(tokens), -1, self.size)
-        looked_up = scaled_lookup(self.table[...], tokens, self.size**0.5).reshape(shape)
+        table = self.table.get_value()
+        looked_up = scaled_lookup(table, tokens, self.size**0.5, embedded.dtype).reshape(shape)
         projected = sum_partials(self.projection(embedded, backend)).reshape(shape)
         projected = rms_norm(projected * embedded.shape[-1] ** -0.5, norm, self.eps)
         return ((looked_up + projected) * 0.5**0.5).astype(embedded.dtype).reshape(len(tokens), -1)

@@ -47,10 +47,12 @@ def with_weights(model: Model, tensors: Mapping[str, ArrayLike]) -> Model:
     for index in {piece.array for name in given for piece in _pieces(model.config)[name]}:
         spec, old = specs[index], weights[index]
         runs = [
-            spec.finish(given[part.name][part.index]) if part.name in given else old[rows]
+            spec.finish(given[part.name][part.index])
+            if part.name in given
+            else _run(spec, old, rows)
             for part, rows in _rows_of(spec)
         ]
-        weights[index] = jnp.concatenate(runs)
+        weights[index] = jnp.concatenate(runs, axis=spec.device_axis(0))
     return replace(model, weights=tuple(weights))
 
 
@@ -62,7 +64,7 @@ def tensor_of(model: Model, name: str) -> Array:
     """One tensor, as a checkpoint holds it."""
     pieces, specs = _pieces(model.config)[name], weight_specs(model.config)
     undone = replace(spec := specs[pieces[0].array], offset=-spec.offset)
-    runs = [undone.finish(model.weights[piece.array][piece.rows]) for piece in pieces]
+    runs = [undone.finish(_run(spec, model.weights[piece.array], piece.rows)) for piece in pieces]
     part = pieces[0].part
     return jnp.concatenate(runs, axis=0 if part.shape[1:] == part.tensor_shape[1:] else 1)
 
@@ -84,6 +86,10 @@ def _rows_of(spec: WeightSpec) -> Iterator[tuple[Part, slice]]:
     start = 0
     for part in spec.parts:
         yield part, slice(start, start := start + part.shape[0])
+
+
+def _run(spec: WeightSpec, array: Array, rows: slice) -> Array:
+    return array[:, rows] if spec.device_axis(0) else array[rows]
 
 
 def _checked(model: Model, name: str, tensor: Any) -> Array:

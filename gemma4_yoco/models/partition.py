@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from jaxtyping import Array
 from gemma4_yoco.errors import SettingError
 from gemma4_yoco.models.config import DeltaConfig, ModelConfig
 from gemma4_yoco.models.model import Model
-from gemma4_yoco.models.registry import weight_specs
+from gemma4_yoco.models.registry import packed_specs, weight_specs
 from gemma4_yoco.models.weight_spec import WeightSpec
 from gemma4_yoco.runtime.compilation import prepare_for_several_processes
 from gemma4_yoco.runtime.sharding import AXIS, along
@@ -67,25 +66,28 @@ def _misfits(config: ModelConfig, devices: int) -> Iterator[str]:
         counts.append((layer.mlp_size, "channels of an MLP"))
     counts += [(config.experts.count, "experts")] if config.experts else []
     counts.append((config.vocab_size, "tokens of the vocabulary"))
+    for spec in packed_specs(config) if config.quantized else ():
+        if spec.format and spec.shard_spec and spec.shard_spec.axis:
+            size = spec.format.alignment
+            counts.append((spec.shape[1] // size, f"groups of {size} in {spec.parts[0].name}"))
     return (f"{count} {what}" for count, what in counts if count % devices)
 
 
-def place(mesh: Mesh | None, weight: Any, fill: Callable[[Any], Any]) -> Any:
-    """A tree of `WeightSpec` as arrays. `fill` reads one shard for each local device."""
+def place(mesh: Mesh | None, weight: WeightSpec, fill: Callable[[WeightSpec], Any]) -> Any:
+    """A weight as its array or, if packed, arrays. `fill` reads one shard for each local device."""
     if mesh is None:
         return fill(weight)
     shards = []
     for rank, device in enumerate(mesh.devices.flat):
         if device.process_index == jax.process_index():
-            own = jax.tree.map(partial(WeightSpec.shard, rank=rank, devices=mesh.size), weight)
             with jax.default_device(device):
-                shards.append(jax.device_put(fill(own), device))
+                shards.append(jax.device_put(fill(weight.shard(rank, mesh.size)), device))
 
     def join(spec: WeightSpec, *arrays: Array) -> Array:
         whole = placed(mesh, spec, arrays[0].dtype)
         return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, list(arrays))
 
-    return jax.tree.map(join, weight, *shards)
+    return jax.tree.map(join, weight.arrays(), *shards)
 
 
 def as_loaded(model: Model, device: Any = None) -> Model:
@@ -117,6 +119,6 @@ def _first_device(array: np.ndarray | Array) -> Any:
 def placed(mesh: Mesh, spec: WeightSpec, dtype: np.dtype) -> jax.ShapeDtypeStruct:
     """The global shape and sharding of an array that `place` has put on the mesh."""
     shard = spec.shard(0, mesh.size).struct(dtype)
-    axes = P() if spec.shard_spec is None else along(spec.shard_spec.axis)
+    axes = P() if spec.shard_spec is None else along(spec.device_axis(spec.shard_spec.axis))
     shape = [n * mesh.size if AXIS in axes[i : i + 1] else n for i, n in enumerate(shard.shape)]
     return jax.ShapeDtypeStruct(shape, shard.dtype, sharding=NamedSharding(mesh, axes))

@@ -7,16 +7,15 @@ weight map: it can be sized, checked against a checkpoint's header, and then fil
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+from jaxtyping import Array, Float32
 
-from pallas_kernels.quantized import FP8
-
-SCALES_SUFFIX = "_scale"
+from pallas_kernels.grouped import Levels
 
 
 @dataclass(frozen=True)
@@ -50,15 +49,41 @@ class ShardSpec(NamedTuple):
     sections: tuple[tuple[int, int], ...]  # each one's length, and the units that stay whole in it
 
 
+class WeightFormat(Protocol):
+    """A way to hold a matrix in fewer bits, as a `pallas_kernels.quantized.Quantized`."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def bits(self) -> int:
+        """Of one weight, without its scales."""
+
+    @property
+    def alignment(self) -> int:
+        """A row can be cut only at multiples of so many inputs."""
+
+    def arrays(self, spec: "WeightSpec") -> Any:
+        """The packed matrix, with a `WeightSpec` for each of its arrays."""
+
+    def quantize(self, rows: Float32[Array, "*rows inputs"], columns: range) -> Any:
+        """Some columns of whole rows, rounded to this format."""
+
+    def pack(self, pieces: list[Levels], columns: range) -> Any:
+        """Some columns of whole rows that a file holds quantised, with their values unchanged."""
+
+
 @dataclass(frozen=True)
 class WeightSpec:
     """One array of a model: its parts, joined along the first axis."""
 
     parts: tuple[Part, ...]
-    dtype: Literal["float32", "float8_e4m3fn", "int32", "uint8"] | None = None  # None: the model's
+    dtype: str | None = None  # None: the model's
     offset: float = 0.0  # added to each element
-    transposed: bool = False  # each matrix of a stack; the first axis stays where it is
-    quantizable: bool = False  # used only in matmuls whose kernels take FP8
+    transposed: bool = False  # the last two axes change places
+    quantizable: bool = False  # used only in matmuls whose kernels take packed weights
+    table: bool = False  # an embedding or a head, which may be packed too
+    format: WeightFormat | None = None  # if it is packed on the device
     shard_spec: ShardSpec | None = None  # None where every device has it all
 
     @classmethod
@@ -108,29 +133,20 @@ class WeightSpec:
             start += length
         return WeightSpec.join(*shares)
 
-    def quantized(self) -> FP8:
-        """The values and scales that stand for this array in FP8."""
-
-        def scales(part: Part) -> Part:
-            shape, box = list(part.tensor_shape), list(part.box)
-            del shape[self._inputs], box[self._inputs]
-            return Part(part.name + SCALES_SUFFIX, tuple(shape), tuple(box), 0.0, 0.0)
-
-        values = replace(self, dtype="float8_e4m3fn")
-        shard_spec = self.shard_spec if self.shard_spec and self.shard_spec.axis == 0 else None
-        return FP8._make(
-            [values, WeightSpec(tuple(map(scales, self.parts)), "float32", shard_spec=shard_spec)]
-        )
+    def arrays(self) -> Any:
+        """What the device holds for this weight: itself, or its format's arrays."""
+        return self if self.format is None else self.format.arrays(self)
 
     def with_all_inputs(self) -> tuple[Self, range]:
         """These rows of a matrix at their full width, and which of their columns this array has."""
 
         def widened(part: Part) -> Part:
             box = list(part.box)
-            box[self._inputs] = range(part.tensor_shape[self._inputs])
+            box[self.inputs_axis] = range(part.tensor_shape[self.inputs_axis])
             return replace(part, box=tuple(box))
 
-        return replace(self, parts=tuple(map(widened, self.parts))), self.parts[0].box[self._inputs]
+        columns = self.parts[0].box[self.inputs_axis]
+        return replace(self, parts=tuple(map(widened, self.parts))), columns
 
     def tensors(self) -> dict[str, Self]:
         """The whole tensors that the parts are from, by name."""
@@ -140,14 +156,19 @@ class WeightSpec:
         }
 
     @property
-    def _inputs(self) -> int:
+    def inputs_axis(self) -> int:
         """The checkpoint's axis that a matmul sums over."""
         return -2 if self.transposed else -1
 
     @property
     def shape(self) -> tuple[int, ...]:
-        rows, rest = sum(part.shape[0] for part in self.parts), self.parts[0].shape[1:]
-        return (rows, *(rest[::-1] if self.transposed else rest))
+        shape = (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
+        return tuple(shape[self.device_axis(axis)] for axis in range(len(shape)))
+
+    def device_axis(self, axis: int) -> int:
+        """Where one of the checkpoint's axes lies on the device."""
+        last = len(self.parts[0].shape) - 1
+        return {last: last - 1, last - 1: last}.get(axis, axis) if self.transposed else axis
 
     def struct(self, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         """What this array is in a model that runs in `dtype`."""
@@ -158,5 +179,5 @@ class WeightSpec:
 
     def finish[Rows: (np.ndarray, jax.Array)](self, rows: Rows) -> Rows:
         """Applies the transposition and the offset to rows as the checkpoint holds them."""
-        rows = rows.swapaxes(1, 2) if self.transposed else rows
+        rows = rows.swapaxes(-1, -2) if self.transposed else rows
         return rows + self.offset if self.offset else rows

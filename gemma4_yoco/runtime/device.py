@@ -49,7 +49,8 @@ class Device:
         """Refuses weights and KV pools of these sizes, which are not on the device yet."""
         if weights >= self.free_bytes:
             what, size = "the weights", weights
-            remedy = 'dtype="bfloat16", quantization="fp8" and tensor_parallel each shrink them'
+            remedy = 'dtype="bfloat16", quantization="fp8" or "int4", embedding_quantization '
+            remedy += "and tensor_parallel each shrink them"
             remedy += "" if self.is_cpu else ", and gpu_memory_utilization sets what is free"
         elif weights + pools >= self.free_bytes:
             what, size, remedy = (

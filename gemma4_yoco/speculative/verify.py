@@ -73,7 +73,7 @@ def speculate(
     states, cache = forward.self_decoder(model, cache, batch, backend=backend)
     states = forward.cross_decoder(model, states, cache, batch, backend=backend)
     hidden = forward.last(states)[batch.query_starts[:-1, None] + jnp.arange(k + 1)]
-    logits = model.decoder.vocabulary.logits(hidden.reshape(queries.size, -1))
+    logits = model.decoder.vocabulary.logits(hidden.reshape(queries.size, -1), backend)
 
     positions = state.lengths[:, None] + 1 + jnp.arange(k + 1)
     by_row = jax.tree.map(lambda x: jnp.repeat(x, k + 1, axis=0), sampling)

@@ -16,10 +16,13 @@ from pallas_kernels.matmul.types import Activation, Weight
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.types import Normed
 from pallas_kernels.norm.xla import sum_partials
+from pallas_kernels.quantized import W8A8, Quantized, weights_only
 
 type Rows = Float[Array, "rows inputs"]
 # A split-K matmul's result. The kernel that reads it adds up the splits at no extra cost.
 type PartialSums = Float[Array, "splits rows outputs"]
+
+_FLOAT32_ROWS = 32  # the most for which the kernels return float32
 
 
 def padded_rows(rows: int, backend: Backend) -> int:
@@ -33,6 +36,23 @@ def matmul(x: Rows | Gated, weight: Weight, *, backend: Backend) -> PartialSums:
             return mosaic.row_matmul(x, weight, None)[0]
         x = x.value()
     return _matmul(x, weight, None, backend)
+
+
+def float32_matmul(x: Rows, weight: Weight, *, backend: Backend) -> Float[Array, "rows outputs"]:
+    """A matmul whose sums are never rounded, for logits."""
+    rows = len(x)
+    if not isinstance(weight, Quantized):
+        if rows == 1 and x.dtype != jnp.float32:
+            # For one row and a float32 result, XLA would make a float32 copy of the matrix.
+            x = jnp.pad(x, ((0, 7), (0, 0)))
+        return xla.matmul(x, weight, jnp.float32)[:rows]
+    size = padded_rows(min(rows, _FLOAT32_ROWS), backend)
+    if not ((mosaic := _mosaic(backend)) and mosaic.suits(size, weight, gated=False)):
+        return xla.matmul(x, weight, jnp.float32)
+    slices = jnp.split(jnp.pad(x, ((0, -rows % size), (0, 0))), -(-rows // size))
+    return jnp.concatenate([sum_partials(mosaic.matmul(own, weight, None)) for own in slices])[
+        :rows
+    ]
 
 
 def gated_matmul(
@@ -77,8 +97,11 @@ def _mosaic(backend: Backend) -> ModuleType | None:
 def _matmul(
     x: Rows, weight: Weight, activation: Activation | None, backend: Backend
 ) -> PartialSums:
-    if (mosaic := _mosaic(backend)) and mosaic.suits(len(x), weight, gated=bool(activation)):
-        return mosaic.matmul(x, weight, activation)
+    if mosaic := _mosaic(backend):
+        if len(x) < xla.W8A8_ROWS:
+            weight = weights_only(weight)
+        if not isinstance(weight, W8A8) and mosaic.suits(len(x), weight, gated=bool(activation)):
+            return mosaic.matmul(x, weight, activation)
     if activation is None:
         return xla.matmul(x, weight)[None]
     gate, up = jnp.split(sum_partials(_matmul(x, weight, None, backend)), 2, axis=1)

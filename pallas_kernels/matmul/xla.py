@@ -5,9 +5,10 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from pallas_kernels.quantized import FP8, Quantized, dequantize, slice_rows
+from pallas_kernels.quantized import FP8, W8A8, Quantized, dequantize, quantize, slice_rows
 
 _BLOCK_ELEMENTS = 2**20  # of a quantised weight that are converted at a time
+W8A8_ROWS = 64  # from which a matmul gains by the FP8 tensor cores
 
 
 def matmul(
@@ -15,11 +16,33 @@ def matmul(
     weight: Float[Array, "outputs inputs"] | Quantized,
     dtype: DTypeLike | None = None,
 ) -> Float[Array, "rows outputs"]:
+    if isinstance(weight, W8A8):
+        return _w8a8(x, weight, dtype or x.dtype)
     if isinstance(weight, Quantized):
         return _matmul_in_blocks(x, weight, dtype or x.dtype)
     # A GPU would otherwise round float32 operands to TF32.
     precision = lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None
     return jnp.einsum("ri,oi->ro", x, weight, precision=precision, preferred_element_type=dtype)
+
+
+def _w8a8(
+    x: Float[Array, "rows inputs"], w8a8: W8A8, dtype: DTypeLike
+) -> Float[Array, "rows outputs"]:
+    weight = w8a8.weight
+    if x.dtype == jnp.float32 and not w8a8.in_float32:
+        return _matmul_in_blocks(x, weight, dtype)
+    values, scales = quantize(x)
+
+    def widened() -> Array:
+        return _matmul_in_blocks(values.astype(x.dtype), weight, jnp.float32)
+
+    def in_fp8() -> Array:  # cuBLAS runs it on the FP8 tensor cores, where the card has them
+        sums = jnp.einsum("ri,oi->ro", values, weight.values, preferred_element_type=dtype)
+        return sums * weight.scales
+
+    many = len(x) >= W8A8_ROWS
+    out = lax.platform_dependent(cuda=in_fp8, default=widened) if many else widened()
+    return (out * scales[:, None]).astype(dtype)
 
 
 def _matmul_in_blocks(

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from gemma4_yoco import SamplingParams
+from gemma4_yoco import SamplingParams, init_cache, prefill
 
 GOLDENS = Path(__file__).resolve().parents[1] / "goldens"
+QUANTIZED = GOLDENS / "quantized"
 FULL_PARITY = os.environ.get("FULL_PARITY") == "1"
 TOLERANCE = 1e-3
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, logprobs=0)
@@ -40,6 +41,16 @@ def goldens_of(name):
     """For prompts of 1, 7, 45 and 101 tokens. The third has hidden states."""
     tensors = load_file(GOLDENS / name / "golden.safetensors")
     return [Golden(*(tensors.get(f"{key}.{i}") for key in Golden._fields)) for i in range(4)]
+
+
+def quantized_golden(name):
+    """The "prompt", or a quantised checkpoint's log-probabilities after each of its tokens."""
+    return load_file(QUANTIZED / "golden.safetensors")[name]
+
+
+def last_logprobs(model):
+    logits = prefill(model, init_cache(model, 1, 16), [quantized_golden("prompt")])[0]
+    return jax.nn.log_softmax(logits[0])
 
 
 def rewritten(folder, name, change):

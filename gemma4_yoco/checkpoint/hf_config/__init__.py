@@ -5,6 +5,7 @@ A family is a module with transformers' `DEFAULTS` for it and a `parse` function
 
 from gemma4_yoco.checkpoint.fields import Fields
 from gemma4_yoco.checkpoint.hf_config import gemma4, gemma4_unified, gpt_oss, llama, qwen3_5
+from gemma4_yoco.checkpoint.schemes import parse_schemes
 from gemma4_yoco.models.config import ModelConfig
 
 _FAMILIES = {
@@ -17,25 +18,13 @@ _FAMILIES = {
     "qwen3_5": qwen3_5,
     "qwen3_5_text": qwen3_5,
 }
-_PACKED = ("gpt_oss", "mxfp4")
 
 
 def parse_config(config: Fields) -> ModelConfig:
     text = text_fields(config)
-    for fields in (config, text):
-        _check_quantization(fields)
+    parse_schemes(config)  # refuses a quantisation that is not supported
     text.require("is_causal", True)
     return _FAMILIES[config.get("model_type")].parse(text)
-
-
-def _check_quantization(fields: Fields) -> None:
-    method = fields.section("quantization_config").get("quant_method")
-    if fields.has("quantization_config") and (fields.get("model_type"), method) != _PACKED:
-        fields.refuse(
-            "quantization_config",
-            "is not supported (only gpt-oss's mxfp4); give the unquantised checkpoint, "
-            'with quantization="fp8" to halve its size',
-        )
 
 
 def text_fields(config: Fields) -> Fields:

@@ -22,7 +22,6 @@ def parse(config: Fields) -> ModelConfig:
     if (model_type := config.text("model_type") or "") not in _TEXT_DEFAULTS:
         config.refuse("model_type", 'is no assistant; a draft is "ngram" or a Gemma 4 assistant')
     config = config.with_defaults(_DEFAULTS)
-    config.require("quantization_config")
     config.require("tie_word_embeddings", True)
     text = config.section("text_config").with_defaults(_TEXT_DEFAULTS[model_type])
     layers = text.integer("num_hidden_layers")

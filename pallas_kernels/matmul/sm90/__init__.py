@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from pallas_kernels.grouped import Grouped
 from pallas_kernels.matmul.sm90 import gated_gemm, gemv, tiled_gemm
 from pallas_kernels.matmul.sm90.tuning import FEW_ROWS, MAX_ROWS
 from pallas_kernels.matmul.sm90.weights import Weights
 from pallas_kernels.matmul.types import Activation, Weight
 from pallas_kernels.mosaic.common import LANES, SWIZZLE_ROWS
-from pallas_kernels.quantized import FP8
+from pallas_kernels.quantized import FP8, Quantized
 
 
 def padded_rows(rows: int) -> int:
@@ -20,6 +21,8 @@ def padded_rows(rows: int) -> int:
 
 def suits(rows: int, weight: Weight, *, gated: bool) -> bool:
     outputs, inputs = weight.shape[0] // (1 + gated), weight.shape[1]
+    if isinstance(weight, Grouped):
+        return False
     few = _is_one_row(rows, weight) or (rows <= FEW_ROWS and rows % SWIZZLE_ROWS == 0)
     if few or isinstance(weight, FP8):
         return tiled_gemm.suits(outputs, inputs)
@@ -31,7 +34,7 @@ def fuses(rows: int, weight: Weight, *, gated: bool) -> bool:
 
     The warpgroups that convert FP8 leave too few registers for a row.
     """
-    plain = not isinstance(weight, FP8)
+    plain = not isinstance(weight, Quantized)
     return rows == 1 and plain and weight.shape[1] >= LANES and suits(rows, weight, gated=gated)
 
 

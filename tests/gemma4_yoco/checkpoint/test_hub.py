@@ -19,7 +19,8 @@ from gemma4_yoco.checkpoint.safetensors_files import INDEX
 from gemma4_yoco.cli import main
 from gemma4_yoco.engine.adapters import plan_adapters
 from gemma4_yoco.errors import CheckpointError, SettingError
-from tests.gemma4_yoco.goldens import assert_same_weights
+from tests.gemma4_yoco.checkpoint.test_gguf import retyped
+from tests.gemma4_yoco.goldens import QUANTIZED, assert_same_weights
 
 LLAMA = Path(__file__).parents[2] / "goldens" / "llama"
 COMMIT, NEWER = "c" * 40, "d" * 40
@@ -237,3 +238,38 @@ def test_an_adapter_for_another_hub_model_is_refused_but_not_for_a_copy(hub, tmp
             plan_adapters({"a": tmp_path}, model, 1)
     else:
         assert list(plan_adapters({"a": tmp_path}, model, 1).by_name) == ["a"]
+
+
+@pytest.fixture
+def gguf_hub(hub):
+    hub.files.clear()
+    hub.files |= {file.name: file.read_bytes() for file in QUANTIZED.glob("*.gguf")}
+    return hub
+
+
+def test_a_gguf_file_is_chosen_by_its_type_and_opens_before_it_is_downloaded(gguf_hub, tmp_path):
+    checkpoint, expected = open_checkpoint("acme/model:Q4_0"), load(QUANTIZED / "tiny-q4_0.gguf")
+    assert checkpoint.config == expected.config and not any(tmp_path.rglob("*.gguf"))
+    assert_same_weights(load("acme/model:Q4_0"), expected)
+    assert gguf_hub.requested == {"tiny-q4_0.gguf"}
+    stop(gguf_hub)
+    assert_same_weights(load("acme/model:q4_0"), expected)
+
+
+def test_a_gguf_type_is_refused_before_its_file_is_downloaded(gguf_hub, tmp_path):
+    file = gguf_hub.files["tiny-q4_0.gguf"]
+    gguf_hub.files["tiny-q4_0.gguf"] = retyped(file, "blk.0.ffn_up.weight", "MXFP4")
+    with pytest.raises(CheckpointError, match="is MXFP4, which is not supported"):
+        load("acme/model:Q4_0")
+    with pytest.raises(CheckpointError, match=r"2 GGUF models.*tiny-q4_0\.gguf, tiny-q8_0\.gguf"):
+        load("acme/model")
+    assert not any(tmp_path.rglob("*.gguf"))
+
+
+def test_the_files_outrank_the_configs_lists_once_they_are_downloaded(hub):
+    hub.files.clear()
+    hub.files |= {file.name: file.read_bytes() for file in (QUANTIZED / "nvfp4").iterdir()}
+    hub.files["config.json"] = hub.files["config.json"].replace(b"self_attn|", b"")
+    model = load("acme/model")
+    assert model.origin.checkpoint.config != model.config
+    assert_same_weights(model, load(QUANTIZED / "nvfp4"))

@@ -101,7 +101,7 @@ def test_a_bad_record_is_refused_by_its_line(refusal, line, cause):
         (["a", "--dtype", "float16"], "overflows"),
         (["a", "--kv-cache-bytes", "1KiB"], "too small"),
         (["a", "--kv-cache-bytes", "1G"], "not a size"),
-        (["a", "--quantization", "int4"], "must be fp8"),
+        (["a", "--quantization", "awq"], "must be fp8"),
         (["a", "--kv-layout", "layer-major", "--enable-page-major-kv-layout"], "contradicts"),
         (["a", "--model", "random:[/x]"], "no preset '[/x]'"),
         (["a", "--frobnicate"], "No such option"),

@@ -8,6 +8,8 @@ from tests.gemma4_yoco.goldens import GOLDENS
 
 E4B, GIB = "random:gemma-4-E4B", 2**30
 
+SMALLER = ["--quantization fp8", "--quantization int4"]
+
 
 def test_e4b_on_a_gpu_matches_arithmetic_by_hand(run):
     [plan] = run("plan", "--memory", "80GiB", "--max-model-len", 32768, "--json", model=E4B).records
@@ -92,11 +94,14 @@ def test_advice_names_the_length_that_fits_and_following_it_makes_one_fit(run):
 @pytest.mark.parametrize(
     ("budget", "advice"),
     [
-        ("24GiB", ["--tensor-parallel 4"]),  # 29.9 GiB in FP8, and 28.6 on each of two
-        ("40GiB", ["--quantization fp8", "--tensor-parallel 2"]),
+        (
+            "24GiB",
+            ["--quantization int4", "--tensor-parallel 4"],
+        ),  # 29.9 GiB in FP8, and 28.6 on each of two
+        ("40GiB", [*SMALLER, "--tensor-parallel 2"]),
         (
             "60GiB",
-            ["a higher --gpu-memory-utilization", "--quantization fp8", "--tensor-parallel 2"],
+            ["a higher --gpu-memory-utilization", *SMALLER, "--tensor-parallel 2"],
         ),
         ("1GiB", ["more memory"]),
     ],

@@ -1,0 +1,151 @@
+"""Models in GGUF, as the `gguf` package writes them."""
+
+import gzip
+import json
+import shutil
+import struct
+
+import gguf
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from gemma4_yoco import load
+from gemma4_yoco.checkpoint import open_checkpoint
+from gemma4_yoco.checkpoint.gguf_types import TYPES
+from gemma4_yoco.errors import CheckpointError
+from gemma4_yoco.models.registry import format_names
+from gemma4_yoco.models.weight_formats import common
+from gemma4_yoco.text.load import load_tokenizer
+from pallas_kernels.quantized import dequantize
+from scripts.tools.write_gguf import write
+from tests.gemma4_yoco.goldens import (
+    GOLDENS,
+    QUANTIZED,
+    assert_close,
+    assert_same_weights,
+    last_logprobs,
+    quantized_golden,
+)
+
+Q4_0 = QUANTIZED / "tiny-q4_0.gguf"
+
+
+def as_gguf(file, name, tokenizer=None, **options):
+    config = json.loads((GOLDENS / name / "config.json").read_text())
+    tensors = load_file(GOLDENS / name / "model.safetensors")
+    write(file, config, tensors, lambda _: "F32", tokenizer, **options)
+    return file
+
+
+@pytest.mark.parametrize(
+    ("name", "held_as", "devices"),
+    [("q4_0", "int4+int8", 2), pytest.param("q8_0", "int8", 1, marks=pytest.mark.slow)],
+)
+def test_log_probabilities_are_transformers_on_the_dequantised_weights(name, held_as, devices):
+    model = load(QUANTIZED / f"tiny-{name}.gguf", "float32", tensor_parallel=devices)
+    assert format_names(model.config) == held_as
+    assert_close(last_logprobs(model), quantized_golden(name)[-1])
+
+
+@pytest.mark.parametrize("name", ["gemma4-e2b-like", "gemma4-26b-like", "llama"])
+def test_an_unquantised_file_is_the_same_model_as_its_source(tmp_path, name):
+    assert_same_weights(load(as_gguf(tmp_path / "model.gguf", name)), load(GOLDENS / name))
+
+
+def test_a_model_may_be_split_into_files(tmp_path):
+    as_gguf(tmp_path / "model-F32.gguf", "llama", split_max_tensors=12)
+    assert len(list(tmp_path.iterdir())) > 1
+    assert_same_weights(load(tmp_path), load(GOLDENS / "llama"))
+
+
+def random_blocks(name):
+    """Any bytes make a block, so long as its float16 numbers are of a likely size."""
+    kind, rng = gguf.GGMLQuantizationType[name], np.random.default_rng(0)
+    elements, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(0, 256, (4, 512 // elements, size), np.uint8)
+    halves = {"Q2_K": np.s_[-2:], "Q3_K": np.s_[-1:], "Q6_K": np.s_[-1:]}
+    own = blocks.view(np.float16)[..., halves.get(name, np.s_[:2])]
+    own[...] = rng.uniform(1e-3, 2e-3, own.shape) * rng.choice([-1, 1], own.shape)
+    return blocks.reshape(4, -1), gguf.dequantize(blocks.reshape(4, -1), kind)
+
+
+def packed(names, columns=range(512)):
+    rows, expected = zip(*map(random_blocks, names), strict=True)
+    format = common([TYPES[name].format for name in names])
+
+    def held(rows):
+        levels = [TYPES[name](own) for name, own in zip(names, rows, strict=True)]
+        return dequantize(format.pack(levels, columns), "float32")
+
+    return jax.jit(held)(rows), np.concatenate(expected)[:, columns]
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_each_type_is_held_exactly_or_but_for_rounding_its_scales_to_float16(name):
+    ours, expected = packed([name])
+    exact = name in ("Q4_0", "Q5_0", "Q8_0", "IQ4_NL")
+    assert np.linalg.norm(ours - expected) <= (0 if exact else 3e-4) * np.linalg.norm(expected)
+
+
+def test_tensors_of_different_types_are_joined_in_a_format_that_holds_both():
+    ours, expected = packed(["Q4_K", "Q6_K"], range(256, 512))
+    errors = np.linalg.norm(ours - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert errors.max() < 5e-4
+
+
+def test_gemmas_tokenizer_template_and_stops_come_from_the_file(shared_data, tmp_path):
+    published = shared_data / "checkpoints" / "gemma-4-E2B-it"
+    for name in ("chat_template.jinja", "tokenizer_config.json"):
+        shutil.copy(published / name, tmp_path)
+    spec = gzip.decompress((published / "tokenizer.json.gz").read_bytes())
+    (tmp_path / "tokenizer.json").write_bytes(spec)
+    checkpoint = open_checkpoint(as_gguf(tmp_path / "model.gguf", "gemma4-26b-like", tmp_path))
+    assert checkpoint.generation.stop_ids == (1, 50, 106)
+
+    ours, theirs = (load_tokenizer(f, 2, needs_bos=True) for f in (checkpoint.folder, tmp_path))
+    text = '  Día 12,345\n\n\t日本語 🦙\U000e0041 <b>x</b> <|"|> <|channel>thought<channel|> '
+    chat = [{"role": "user", "content": text}]
+    assert ours.special_ids == theirs.special_ids
+    assert (ids := ours.encode_chat(chat)) == theirs.encode_chat(chat)
+    assert (ours.encode(text), ours.decode(ids)) == (theirs.encode(text), theirs.decode(ids))
+
+
+def test_the_made_files_go_with_the_checkpoint():
+    checkpoint = open_checkpoint(Q4_0)
+    assert (folder := checkpoint.folder).exists()
+    del checkpoint
+    assert not folder.exists()
+
+
+def test_a_folders_file_is_chosen_by_its_quantisation(tmp_path):
+    for name in ("a_q4_0-it", "a-UD-Q4_K_XL", "a-Q4_K", "mmproj-a-Q4_0"):
+        shutil.copy(Q4_0, tmp_path / f"{name}.gguf")
+    for quant, name in {"Q4_0": "a_q4_0-it", "q4_k": "a-Q4_K", "Q4_K_XL": "a-UD-Q4_K_XL"}.items():
+        assert open_checkpoint(f"{tmp_path}:{quant}").gguf.names == (f"{name}.gguf",)
+    with pytest.raises(CheckpointError, match=r"has 3 GGUF models; after a colon.* a-Q4_K\.gguf"):
+        open_checkpoint(tmp_path)
+    with pytest.raises(CheckpointError, match="has no GGUF model for 'Q8_0'"):
+        open_checkpoint(f"{tmp_path}:Q8_0")
+
+
+def retyped(data, name, kind):
+    at = data.index(name.encode()) + len(name) + 4 + 2 * 8
+    return data[:at] + struct.pack("<I", gguf.GGMLQuantizationType[kind]) + data[at + 4 :]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: retyped(x, "blk.0.ffn_up.weight", "MXFP4"), "ffn_up.weight' is MXFP4.*a Q4_0"),
+        (lambda x: x.replace(b"gemma4", b"gemma3"), 'architecture = "gemma3" is not supported'),
+        (lambda x: x.replace(b"blk.1.attn_norm", b"blk.1.attn_sink"), "attn_sink.weight' has no"),
+        (lambda x: x.replace(b"rope_freqs", b"rope_other"), "'rope_freqs.weight' is missing"),
+        (lambda x: x.replace(b"block_count", b"block_other"), "gemma4.block_count = null must be"),
+    ],
+)
+def test_a_file_that_is_not_understood_whole_is_refused(tmp_path, change, message):
+    (file := tmp_path / "model.gguf").write_bytes(change(Q4_0.read_bytes()))
+    with pytest.raises(CheckpointError, match=message):
+        open_checkpoint(file)
