@@ -43,6 +43,7 @@ def test_a_figure_is_held_to_both_bounds(script, value, verdict):
 def test_a_kernel_is_checked_before_it_is_timed(script, monkeypatch):
     kernels = script("bench_kernels")
     args = Namespace(tiny=True, cases="^1x1/1000", sdpa=False, sglang=None, plot=None)
+    args.attention = kernels.Backend.MOSAIC
     _, (against_sglang, layouts) = kernels.SECTIONS["E2B"](args)
     assert against_sglang.verdict == "not measured" and layouts.value > 0
 

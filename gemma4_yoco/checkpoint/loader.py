@@ -16,13 +16,18 @@ from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.models.model import Model, Origin, check_loaded
 from gemma4_yoco.models.registry import weight_bytes
 from gemma4_yoco.runtime import sharding
-from gemma4_yoco.runtime.device import Device, start
+from gemma4_yoco.runtime.device import Device, start, warn_once
 
 
 def resolve_dtype(dtype: DTypeLike, checkpoint: Checkpoint, device: Device) -> np.dtype:
-    """`"auto"` is bfloat16 on an accelerator, and float32 on a CPU, where that is faster."""
+    """`"auto"` is bfloat16 where the device computes in it, and float32 on CPUs and older GPUs."""
+    if device.lacks_bfloat16:
+        warn_once(
+            "this GPU has no bfloat16, so it gets no Mosaic kernels, and dtype auto is float32: "
+            "twice the memory. bfloat16 would be converted in every matmul"
+        )
     if isinstance(dtype, str) and dtype == "auto":
-        return jnp.dtype("float32" if device.is_cpu else "bfloat16")
+        return jnp.dtype("float32" if device.is_cpu or device.lacks_bfloat16 else "bfloat16")
     try:
         name = jnp.dtype(dtype).name
     except (TypeError, ValueError, SyntaxError):  # NumPy parses a name with commas as a record

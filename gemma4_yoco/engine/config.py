@@ -131,7 +131,7 @@ class EngineConfig:
             prefix_cache=bool(args.prefix_cache),
             host_cache_bytes=int(args.host_cache_bytes),
             draft_tokens=self.drafting.tokens,
-            decode_steps=memory.default_decode_steps(model, self.geometry, count),
+            decode_steps=memory.default_decode_steps(model, self.geometry, self.device, count),
         )
         self.device.check_fits(self.weight_bytes, memory.pool_bytes(self.geometry, limits.pages))
         memory.check_host_tier(self.geometry, limits.host_cache_bytes, count)
@@ -185,7 +185,7 @@ def resolve(
     staging = memory.STAGING_BYTES if role else 0
     geometry = geometry_for(model, dtype, count, args.kv_layout, args.page_size, args.kv_dtype)
     cache_bytes = args.kv_cache_bytes or memory.default_cache_bytes(device, weights + staging)
-    step = devices.default_batch_tokens(device.is_cpu)
+    step, seqs, _ = device.defaults(weights + staging)
     step = memory.default_batch_tokens(drafting.kept(geometry), cache_bytes, length, step)
     return EngineConfig(
         args,
@@ -197,7 +197,7 @@ def resolve(
         adapters,
         weights,
         cache_bytes,
-        args.max_num_seqs or devices.default_num_seqs(device.is_cpu),
+        args.max_num_seqs or seqs,
         args.max_batch_tokens or step,
         model,
         role,

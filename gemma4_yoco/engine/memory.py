@@ -13,11 +13,11 @@ from gemma4_yoco.runtime.buckets import bucket
 from gemma4_yoco.runtime.device import GIB, Device, format_bytes, host_bytes, is_cpu
 from kv_layout import AnyGroup, Geometry, Group
 
-WORKSPACE_BYTES = 3 * GIB  # left free on the device for a step's temporaries
 STAGING_BYTES = GIB  # of pages on their way between two workers, outside the pools of each
 STEP_OUTPUT_BYTES = GIB // 4  # of whole distributions or hidden states
 _DRAFT_ROWS = 160  # drawing from so many takes 1 GiB, and arithmetic starts to bound the step
-_MULTI_STEP_BYTES = 32 * GIB  # about 10 ms of reading weights. A launch takes the host up to 6 ms
+_MULTI_STEP_SECONDS = 0.01  # of reading weights. A launch takes the host up to 6 ms
+_MULTI_STEP_BYTES = 32 * GIB  # what an H100 reads in that time, and the most on any card
 _LEAST_BATCH_TOKENS = 512  # by default
 _MAX_DECODE_STEPS = 8
 _TOKENS_PER_SLOT = 2048  # the length of sequence that scarce memory is divided for
@@ -58,12 +58,15 @@ def has_launch_overhead() -> bool:
     return not is_cpu()
 
 
-def default_decode_steps(config: ModelConfig, geometry: Geometry, devices: int) -> int:
+def default_decode_steps(
+    config: ModelConfig, geometry: Geometry, device: Device, devices: int
+) -> int:
     """Enough decode steps to keep a GPU busy for longer than the host takes to launch them."""
     if not has_launch_overhead():
         return 1
     step_bytes = cost.decode_bytes(config, geometry, batch=1, context=1)
-    return min(-(-_MULTI_STEP_BYTES * devices // step_bytes), _MAX_DECODE_STEPS)
+    launch_bytes = int(min(_MULTI_STEP_SECONDS * device.bandwidth, _MULTI_STEP_BYTES))
+    return min(-(-launch_bytes * devices // step_bytes), _MAX_DECODE_STEPS)
 
 
 def check_host_tier(geometry: Geometry, size: int, devices: int) -> None:
@@ -79,7 +82,8 @@ def check_host_tier(geometry: Geometry, size: int, devices: int) -> None:
 def default_cache_bytes(device: Device, weights: int) -> int:
     """The free memory less weights and workspace, which takes at most half. 1 GiB on a CPU."""
     left = max(device.free_bytes - weights, 0)
-    return min(left // 2, GIB) if device.is_cpu else max(left - WORKSPACE_BYTES, left // 2)
+    workspace = device.defaults(weights).workspace_bytes
+    return min(left // 2, GIB) if device.is_cpu else max(left - workspace, left // 2)
 
 
 def pages_needed(geometry: Geometry, group: AnyGroup, length: int, seqs: int, step: int) -> int:

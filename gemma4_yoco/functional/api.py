@@ -22,7 +22,7 @@ from gemma4_yoco.models.kv_cache import backend_for, geometry_for
 from gemma4_yoco.models.model import Model, check_loaded
 from gemma4_yoco.runtime import sharding
 from gemma4_yoco.runtime.buckets import MIN_TOKENS, bucket
-from gemma4_yoco.runtime.device import default_batch_tokens, is_cpu
+from gemma4_yoco.runtime.device import default_chunk
 from gemma4_yoco.sampling.params import SamplingParams
 from gemma4_yoco.sampling.sampler import Sampling
 from gemma4_yoco.sampling.validation import integer, is_traced, padded_prompts, params_for, stop_ids
@@ -178,7 +178,7 @@ def _shape(
     devices = sharding.size_of(model.mesh)
     geometry = geometry_for(model.config, model.dtype, devices, kv_layout, page_size, kv_dtype)
     backend = backend_for(attention, geometry)
-    tokens = default_batch_tokens(is_cpu()) if max_batch_tokens is None else max_batch_tokens
+    tokens = default_chunk() if max_batch_tokens is None else max_batch_tokens
     chunk = max(integer("max_batch_tokens", tokens) // seqs, 1)
     return CacheShape(geometry, backend, seqs, max_len, min(chunk, max_len))
 

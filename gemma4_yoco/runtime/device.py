@@ -2,10 +2,11 @@
 
 import ctypes
 import logging
+import math
 import os
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 from jax.sharding import Mesh
@@ -13,6 +14,7 @@ from jax.sharding import Mesh
 from gemma4_yoco.compat import backends_are_initialized
 from gemma4_yoco.errors import SettingError
 from gemma4_yoco.runtime import sharding
+from pallas_kernels.card import present_card
 
 logger = logging.getLogger("gemma4_yoco")
 
@@ -24,6 +26,23 @@ _CUDA_REMEDY = (
     'install the extra "cuda" for driver 580 or newer, or "cuda12" for 525 or newer; '
     "set JAX_PLATFORMS=cpu to use the CPU on purpose"
 )
+_CU_MEMORY_CLOCK_RATE, _CU_MEMORY_BUS_WIDTH = 36, 37  # the driver's attributes, in kHz and bits
+
+
+class Defaults(NamedTuple):
+    batch_tokens: int  # in a step
+    num_seqs: int
+    workspace_bytes: int  # left free for a step's temporaries
+
+
+# Each row needs so much memory beside the weights. A slower card takes a later row's tokens, since
+# every decoding sequence waits for the whole of a step.
+_GPU_DEFAULTS = (  # memory, bytes a second
+    (8 * GIB, 1.5e12, Defaults(8192, 128, 3 * GIB)),
+    (4 * GIB, 0.7e12, Defaults(4096, 64, 2 * GIB)),
+    (0, 0, Defaults(2048, 32, 2 * GIB)),
+)
+_CPU_DEFAULTS = Defaults(512, 16, 0)
 
 
 @dataclass(frozen=True)
@@ -32,18 +51,32 @@ class Device:
 
     is_cpu: bool
     free_bytes: int  # that this process may still allocate. On a CPU, the machine's memory
+    bandwidth: float = math.inf  # of its memory in bytes a second, where that is known
+    lacks_bfloat16: bool = False  # as NVIDIA's cards before Ampere do
 
     @classmethod
     def present(cls, mesh: Mesh | None = None, utilization: float | None = None) -> Self:
         """The mesh's devices, or the default one. `utilization` caps the share of a GPU in use."""
         devices = jax.local_devices()[:1] if mesh is None else mesh.local_devices
         free = min(_free_bytes(device, utilization) for device in devices)
-        return cls(is_cpu(), free if mesh is None else sharding.least_of_all(mesh, free))
+        free = free if mesh is None else sharding.least_of_all(mesh, free)
+        if (card := present_card()) is None:
+            return cls(is_cpu(), free)
+        return cls(False, free, _gpu_bandwidth(devices[0].local_hardware_id), not card.has_bfloat16)
 
     @classmethod
     def gpu(cls, memory: int, utilization: float | None = None) -> Self:
         """An idle GPU with so much memory, to plan for."""
         return cls(False, int(memory * (utilization or GPU_MEMORY_UTILIZATION)))
+
+    def defaults(self, weights: int = 0) -> Defaults:
+        """The sizes that suit this device, once weights of so many bytes are on it too."""
+        if self.is_cpu:
+            return _CPU_DEFAULTS
+        left = max(self.free_bytes - weights, 0)
+        fitting = [row for row in _GPU_DEFAULTS if row[0] <= left]
+        quick = next(sizes for _, bandwidth, sizes in fitting if bandwidth <= self.bandwidth)
+        return fitting[0][2]._replace(batch_tokens=quick.batch_tokens)
 
     def check_fits(self, weights: int, pools: int = 0) -> None:
         """Refuses weights and KV pools of these sizes, which are not on the device yet."""
@@ -85,19 +118,16 @@ def start(utilization: float | None) -> None:
         if is_ours:
             del os.environ[_JAX_LIMITS[0]]  # so that child processes don't inherit it
     if on_cpu and not jax.config.values["jax_platforms"] and _gpu_bytes(0):
-        _warn_once(f"JAX cannot use this machine's GPU, so the CPU runs instead: {_CUDA_REMEDY}")
+        warn_once(f"JAX cannot use this machine's GPU, so the CPU runs instead: {_CUDA_REMEDY}")
 
 
 def is_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def default_batch_tokens(on_cpu: bool) -> int:
-    return 512 if on_cpu else 8192
-
-
-def default_num_seqs(on_cpu: bool) -> int:
-    return 16 if on_cpu else 128
+def default_chunk() -> int:
+    """Tokens in a step for the jitted functions, whose programs must not depend on free memory."""
+    return (_CPU_DEFAULTS if is_cpu() else _GPU_DEFAULTS[0][2]).batch_tokens
 
 
 def host_bytes() -> int:
@@ -117,7 +147,7 @@ def _free_bytes(device: Any, utilization: float | None) -> int:
     limit = stats["bytes_limit"]
     if utilization and (total := _gpu_bytes(device.local_hardware_id)):
         if utilization > limit / total + 0.01:  # JAX rounds its limit
-            _warn_once(
+            warn_once(
                 f"gpu_memory_utilization is {utilization}, but JAX is limited to "
                 f"{limit / total:.2f} of the GPU; before JAX starts, set "
                 f"{_JAX_LIMITS[0]}={utilization}"
@@ -128,13 +158,26 @@ def _free_bytes(device: Any, utilization: float | None) -> int:
 
 def _gpu_bytes(ordinal: int) -> int:
     """The memory of a visible NVIDIA GPU, or 0 without one. JAX reports only its own limit."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return 0
-    total = ctypes.c_size_t()
-    failed = driver.cuInit(0) or driver.cuDeviceTotalMem_v2(ctypes.byref(total), ordinal)
+    total, driver = ctypes.c_size_t(), _driver()
+    failed = driver is None or driver.cuDeviceTotalMem_v2(ctypes.byref(total), ordinal)
     return 0 if failed else total.value
 
 
-_warn_once = cache(logger.warning)
+def _gpu_bandwidth(ordinal: int) -> float:
+    """The peak in bytes a second, or infinity if the driver does not say."""
+    clock, width = ctypes.c_int(), ctypes.c_int()
+    if driver := _driver():
+        driver.cuDeviceGetAttribute(ctypes.byref(clock), _CU_MEMORY_CLOCK_RATE, ordinal)
+        driver.cuDeviceGetAttribute(ctypes.byref(width), _CU_MEMORY_BUS_WIDTH, ordinal)
+    return 2 * clock.value * 1000 * width.value / 8 or math.inf
+
+
+def _driver() -> ctypes.CDLL | None:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return None if driver.cuInit(0) else driver
+
+
+warn_once = cache(logger.warning)

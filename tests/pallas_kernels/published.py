@@ -1,0 +1,86 @@
+"""The sm80 kernels at the published models' shapes, to lower or assemble for any card.
+
+Each case gives a function and the shapes of its arguments.
+"""
+
+from contextlib import contextmanager
+from functools import partial
+from unittest.mock import patch
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic.gpu import utils
+
+from kv_layout import Layout
+from pallas_kernels import Backend, paged_attention
+from pallas_kernels.grouped_matmul.api import experts
+from pallas_kernels.matmul.api import matmul, normed_matmul
+from pallas_kernels.norm.types import Normed, Residual
+from pallas_kernels.rope.api import rotate_and_write
+from pallas_kernels.rope.types import Rotation
+from tests.pallas_kernels.cases import Case
+
+SM80 = Backend.MOSAIC_SM80
+
+
+@contextmanager
+def lowering_for(capability):
+    """Mosaic takes the instructions that it may use from the default device, or assumes Hopper."""
+    with patch.object(utils, "_infer_arch", lambda: capability):
+        yield
+
+
+def struct(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def attention(context=70, **heads):
+    """RoPE, the write, and a step with a decode and a prompt."""
+    case = Case(((1, context), (70, 70)), decoding=1, padding=1, **heads)
+    q, pool, batch, _ = case.build(Layout.PAGE_MAJOR)
+    tokens, q_heads, dim = q.shape
+
+    def function(qkv, angles, pool, batch):
+        layer, rotation = jnp.int32(1), Rotation(angles, angles)
+        q, pool = rotate_and_write(qkv, rotation, pool, layer, batch, heads=q_heads, backend=SM80)
+        return paged_attention(q, pool, 1, batch, scale=1, sinks=case.sink_logits, backend=SM80)
+
+    qkv = struct(1, tokens, (q_heads + 2 * case.kv_heads) * dim)
+    return function, (qkv, struct(tokens, dim // 2, dtype="f4"), pool, batch)
+
+
+def mlp(rows, hidden, size):
+    def function(x, norm, gate_up, down):
+        normed = Normed(Residual(x), norm, 1e-6)
+        _, _, inner = normed_matmul(normed, gate_up, jax.nn.gelu, backend=SM80)
+        return matmul(inner[0], down, backend=SM80)
+
+    weights = struct(hidden), struct(2 * size, hidden), struct(hidden, size)
+    return function, (struct(rows, hidden), *weights)
+
+
+def mixture(tokens, count, k, hidden, size):
+    routing = struct(tokens, k, dtype="i4"), struct(tokens, k, dtype="f4")
+    weights = struct(count, 2 * size, hidden), struct(count, hidden, size)
+    function = partial(experts, glu=jnp.multiply, backend=SM80)
+    return function, (struct(tokens, hidden), *routing, *weights)
+
+
+CASES = {
+    "E2B sliding, FP8 pages": partial(attention, dim=256, group=8, window=512, fp8=True),
+    "E2B global": partial(attention, dim=512, group=8, context=2100),
+    "E4B sliding": partial(attention, dim=256, group=4, kv_heads=2, window=512),
+    "E4B global, FP8 pages": partial(attention, dim=512, group=4, kv_heads=2, fp8=True, page=1),
+    "12B and 26B sliding": partial(attention, dim=256, kv_heads=8, window=1024, image=20),
+    "12B global": partial(attention, dim=512, group=16),
+    "26B and 31B global": partial(attention, dim=512, group=8, kv_heads=4),
+    "gpt-oss": partial(attention, dim=64, group=8, kv_heads=8, window=128, sinks=True),
+    "Llama 2": partial(attention, dim=128, group=1, kv_heads=32, page=256),
+    "E2B MLP": partial(mlp, 8, 1536, 6144),
+    "E4B MLP": partial(mlp, 1, 2560, 10240),
+    "12B MLP": partial(mlp, 16, 3840, 15360),
+    "26B MLP": partial(mlp, 24, 2816, 2112),
+    "31B MLP": partial(mlp, 32, 5376, 21504),
+    "26B experts, decode": partial(mixture, 1, 128, 8, 2816, 704),
+    "26B experts, prefill": partial(mixture, 8192, 128, 8, 2816, 704),
+}
