@@ -260,7 +260,8 @@ ENGINE = _table(
         ),
         # Refused, unless the value asks for nothing.
         "pipeline_parallel_size pp pp_size": refused("use `tensor_parallel`", 1),
-        "data_parallel_size dp dp_size": refused("start a server for each replica", 1),
+        "data_parallel_size dp dp_size": refused("only `serve` has replicas", 1),
+        "kv_transfer_config": refused("give `serve` --role prefill or --role decode"),
         "enable_dp_attention": refused("use `tensor_parallel`", False, switch=True),
         "nnodes": refused("one host is served: use `tensor_parallel` on its devices", 1),
         "speculative_eagle_topk": refused("drafts are a chain, so use 1", 1),

@@ -25,6 +25,10 @@ class PrefixFileError(InputError):
     """A saved prefix is missing or damaged, or was made under other settings."""
 
 
+class TransferError(InputError):
+    """Pages cannot be moved from one worker to another."""
+
+
 class CacheTooSmallError(InputError):
     """The KV cache cannot hold what was asked of it."""
 

@@ -223,7 +223,7 @@ class LLM:
         # A prompt's last token is always computed, for its logits.
         if not (count := (len(checked) - 1) // size * size):
             raise PromptError(f"a prefix to save needs more than a page's {size} tokens")
-        file, identity = _path(path), self._identity(lora)
+        file, identity = _path(path), self.page_identity(lora)
         prefix = kv_transfer.export_prefix(self.engine, checked.token_ids[:count], lora)
         write_prefix(file, prefix, identity)
         return count
@@ -232,7 +232,7 @@ class LLM:
         """Puts a saved prefix in the prefix cache. Returns how many tokens it holds."""
         if not self.config.limits.prefix_cache:
             raise SettingError("load_prefix needs the prefix cache")
-        prefix = read_prefix(_path(path), self._identity(lora))
+        prefix = read_prefix(_path(path), self.page_identity(lora))
         kv_transfer.import_prefix(self.engine, prefix, lora)
         return len(prefix.tokens)
 
@@ -264,7 +264,8 @@ class LLM:
         self.engine = Engine(runner, config.kept_geometry, limits, config.args.progress)
         self._task = GenerateTask(runner)
 
-    def _identity(self, lora: str | None) -> Identity:
+    def page_identity(self, lora: str | None) -> Identity:
+        """All that decides what a page holds, for this project's own front ends."""
         geometry, name, model = self.config.geometry, self.inputs.lora(lora), self._fingerprint()
         own, tables = self.model.config, self.model.config.embedding_quantization
         return {

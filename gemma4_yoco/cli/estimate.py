@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from gemma4_yoco.cli.options import MemoryOptions
 from gemma4_yoco.engine import memory
-from gemma4_yoco.engine.config import EngineArgs, EngineConfig, resolve
+from gemma4_yoco.engine.config import EngineArgs, EngineConfig, Role, resolve
 from gemma4_yoco.errors import SettingError
 from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.models.partition import check_divides
@@ -44,24 +44,28 @@ class Estimate:
     sequences: int  # at full length, one of them in prefill
     longest_sequence: int  # that fits alone, which is the engine's default max_model_len
     advice: list[str]  # what to change, if no sequence fits
+    role: Role | None
+    transfer_bytes: int | None  # of a full-length prompt's pages, from all of a worker's devices
 
 
-def estimate(options: MemoryOptions, gpu_bytes: int | None) -> Estimate:
+def estimate(options: MemoryOptions, gpu_bytes: int | None, role: Role | None = None) -> Estimate:
     """For a GPU that has `gpu_bytes` of memory or, without them, for the present device."""
     if gpu_bytes is not None and options.kv_cache_bytes is not None:
         raise SettingError("give only one of --memory and --kv-cache-bytes")
     args = EngineArgs(**options.arguments())
     if gpu_bytes is None:
         device.start(args.gpu_memory_utilization or device.GPU_MEMORY_UTILIZATION)
-        config = resolve(args, device=Device.present(None, args.gpu_memory_utilization))
+        card = Device.present(None, args.gpu_memory_utilization)
     else:
-        config = resolve(args, device=Device.gpu(gpu_bytes, args.gpu_memory_utilization))
+        card = Device.gpu(gpu_bytes, args.gpu_memory_utilization)
+    config = resolve(args, device=card, role=role)
 
-    model, geometry = config.checkpoint.config, config.geometry
+    model, geometry = config.model, config.geometry
+    kept, whole = config.kept_geometry, replace(geometry, groups=model.cache_groups)
     budget, step = config.kv_cache_bytes, config.max_batch_tokens
     length = args.max_model_len or model.max_positions
-    decoding, prefill = (memory.bytes_needed(geometry, length, 1, n) for n in (1, step))
-    longest = memory.longest_sequence(geometry, budget, model.max_positions, step)
+    decoding, prefill = (memory.bytes_needed(kept, length, 1, n) for n in (1, step))
+    longest = memory.longest_sequence(kept, budget, model.max_positions, step)
     states = (group for group in geometry.groups if isinstance(group, StateGroup))
     return Estimate(
         model=options.model,
@@ -83,12 +87,14 @@ def estimate(options: MemoryOptions, gpu_bytes: int | None) -> Estimate:
         sequences=max(1 + (budget - prefill) // decoding, 0),
         longest_sequence=longest,
         advice=[] if prefill <= budget else _advice(config, longest),
+        role=role,
+        transfer_bytes=memory.bytes_needed(whole, length, 1, 1) if role else None,
     )
 
 
 def _advice(config: EngineConfig, longest: int) -> list[str]:
     """The changes that would each let a longer sequence fit, or ask for a shorter one."""
-    args, model, card = config.args, config.checkpoint.config, config.device
+    args, model, card = config.args, config.model, config.device
     count: Any = args.tensor_parallel
     has_pools = config.kv_cache_bytes > 0
     has_windows = any(group.window for group in config.geometry.groups)
@@ -100,7 +106,8 @@ def _advice(config: EngineConfig, longest: int) -> list[str]:
         count: int = count,
         card: Device = card,
     ) -> bool:
-        left = memory.default_cache_bytes(card, weight_bytes(model, dtype, count))
+        staging = memory.STAGING_BYTES if config.role else 0
+        left = memory.default_cache_bytes(card, weight_bytes(model, dtype, count) + staging)
         return is_automatic and left > config.kv_cache_bytes
 
     share = args.gpu_memory_utilization or device.GPU_MEMORY_UTILIZATION

@@ -28,6 +28,15 @@ ModelName = Annotated[
     ),
 ]
 Revision = Annotated[str | None, _option("A branch, tag or commit of the hub id.")]
+Role = Annotated[
+    Literal["prefill", "decode"] | None,
+    _option(
+        "prefill or decode: a worker that does that part of each request.",
+        "--role",
+        "--disaggregation-mode",
+        metavar="ROLE",
+    ),
+]
 Quantization = Annotated[
     str | None, _option("int4, fp8 or fp8-w8a8, for the layers of an unquantised checkpoint.")
 ]
@@ -120,9 +129,7 @@ class EngineOptions(MemoryOptions):
 
     @cached_property
     def config(self) -> "EngineConfig":
-        from gemma4_yoco.engine.config import EngineArgs, resolve
-
-        return resolve(EngineArgs(**self.arguments(), progress=True))
+        return self._resolve(None)
 
     @cached_property
     def inputs(self) -> "InputProcessor":
@@ -135,6 +142,17 @@ class EngineOptions(MemoryOptions):
         from gemma4_yoco.llm import LLM
 
         return LLM.of(self.config, self.inputs)
+
+    def load_for(self, role: Role) -> "LLM":
+        from gemma4_yoco.engine.inputs import InputProcessor
+        from gemma4_yoco.llm import LLM
+
+        return LLM.of(config := self._resolve(role), InputProcessor.of(config))
+
+    def _resolve(self, role: Role) -> "EngineConfig":
+        from gemma4_yoco.engine.config import EngineArgs, resolve
+
+        return resolve(EngineArgs(**self.arguments(), progress=True), role=role)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gemma4_yoco.cli.options import JsonFlag, MemoryOptions
+from gemma4_yoco.cli.options import JsonFlag, MemoryOptions, Role
 from gemma4_yoco.cli.output import print_json
 from gemma4_yoco.cli.sizes import parse_size
 
@@ -23,12 +23,13 @@ def plan(
             metavar="SIZE",
         ),
     ] = None,
+    role: Role = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Size the weights and the KV cache, without loading either."""
     from gemma4_yoco.cli.estimate import estimate
 
-    result = estimate(options, memory)
+    result = estimate(options, memory, role)
     if as_json:
         print_json(asdict(result))
     else:
@@ -44,6 +45,8 @@ def _rows(result: "Estimate") -> dict[str, str]:
     rows = {"model": result.model, "weights": f"{size(result.weight_bytes)} in {dtypes}"}
     if result.tensor_parallel > 1:
         rows["model"] += f", on each of {result.tensor_parallel} devices"
+    if result.role:
+        rows["model"] += f", as a {result.role} worker"
     for name, group in result.groups.items():
         window = f", for the last {group.window:,} tokens" if group.window else ""
         rows[f"{name} KV"] = f"{size(group.bytes_per_token)} per token{window}"
@@ -56,6 +59,8 @@ def _rows(result: "Estimate") -> dict[str, str]:
         "KV cache": cache,
         "sequences": f"{result.sequences:,} fit",
     }
+    if result.transfer_bytes is not None:
+        rows["hand-over"] = f"{size(result.transfer_bytes)} at {result.max_model_len:,} tokens"
     if result.longest_sequence:
         rows["longest"] = f"{result.longest_sequence:,} tokens"
     if result.advice:

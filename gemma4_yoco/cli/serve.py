@@ -1,11 +1,11 @@
 """`serve`: OpenAI's and Anthropic's APIs over HTTP."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from gemma4_yoco.cli.options import EngineOptions
+from gemma4_yoco.cli.options import EngineOptions, Role
 from gemma4_yoco.cli.output import note
 from gemma4_yoco.cli.sizes import parse_size
 from gemma4_yoco.errors import SettingError
@@ -42,11 +42,55 @@ def serve(
             metavar="ORIGINS",
         ),
     ] = "",
+    data_parallel_size: Annotated[
+        int,
+        typer.Option(
+            *("--data-parallel-size", "--dp-size", "--dp", "-dp"),
+            min=1,
+            max=64,
+            help="Start so many replicas, and vllm-router in front of them.",
+        ),
+    ] = 1,
+    role: Role = None,
+    kv_peers: Annotated[
+        str | None,
+        typer.Option(
+            help="Prefill workers that a decode worker may pull from, with commas.",
+            metavar="HOST[:PORT]",
+            show_default="loopback",
+        ),
+    ] = None,
+    kv_hold_seconds: Annotated[
+        float | None,
+        typer.Option(
+            help="How long a prefill worker holds pages that nobody pulls.",
+            show_default=str(Settings.kv_hold_seconds),
+        ),
+    ] = None,
+    kv_timeout_seconds: Annotated[
+        float | None,
+        typer.Option(
+            help="How long up to 512 MiB of pages may take from worker to worker.",
+            show_default=str(Settings.kv_timeout_seconds),
+        ),
+    ] = None,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs. vLLM's and SGLang's flags work too."""
     name, *other_names = served_model_name or [""]
     if taken := {name or engine.model, *other_names} & set(engine.lora_modules or ()):
         raise SettingError(f"{min(taken)} names both the model and an adapter")
+    for flag, value, roles in (
+        ("--kv-peers", kv_peers, ["decode"]),
+        ("--kv-hold-seconds", kv_hold_seconds, ["prefill"]),
+        ("--kv-timeout-seconds", kv_timeout_seconds, ["prefill", "decode"]),
+    ):
+        if value is not None and role not in roles:
+            raise SettingError(f"{flag} needs --role {' or '.join(roles)}")
+    if role and data_parallel_size > 1:
+        raise SettingError("with --role, start each worker and vllm-router yourself")
+    times: dict[str, Any] = dict(
+        kv_hold_seconds=kv_hold_seconds, kv_timeout_seconds=kv_timeout_seconds
+    )
     settings = Settings(
         served_model_name=name or None,
         other_model_names=tuple(other_names),
@@ -55,19 +99,21 @@ def serve(
         max_body_bytes=max_body_bytes,
         drain_seconds=drain_seconds,
         allowed_origins=_origins(allowed_origins),
+        kv_peers=() if kv_peers is None else tuple(map(str.strip, kv_peers.split(","))),
+        **{name: seconds for name, seconds in times.items() if seconds is not None},
     )
-    from gemma4_yoco.engine.async_engine import AsyncEngine
-
     try:
         from gemma4_yoco.server import run
     except ModuleNotFoundError as error:
         raise SettingError(f"serving needs the package {error.name}") from None
 
     with run.bind(host, port) as bound:
-        llm = engine.load()
-        run.serve(
-            AsyncEngine(llm.engine, llm.inputs, llm.config.checkpoint.name), bound, settings, note
-        )
+        if data_parallel_size == 1:
+            run.serve(engine.load_for(role), bound, settings, note)
+        else:
+            from gemma4_yoco.cli.replicas import run_replicas
+
+            run_replicas(engine, settings, data_parallel_size, bound)
 
 
 def _origins(text: str) -> tuple[str, ...]:

@@ -3,14 +3,16 @@
 import logging
 import threading
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from gemma4_yoco.engine.core import Engine
 from gemma4_yoco.engine.generation import GenerateTask
-from gemma4_yoco.engine.inputs import InputProcessor
+from gemma4_yoco.engine.inputs import InputProcessor, Prompt
 from gemma4_yoco.engine.requests import Constraint, Request, Token
 from gemma4_yoco.engine.scheduler import Counters
 from gemma4_yoco.engine.sequence import Sequence
+from gemma4_yoco.sampling.params import SamplingParams
 
 __all__ = ["AsyncEngine", "Constraint", "Request", "Stats", "Token"]
 
@@ -23,10 +25,13 @@ class Stats(Counters):
     waiting: int
     pages: dict[str, int]
     free_pages: dict[str, int]  # held by no sequence; the prefix cache gives them up on demand
+    transfers: dict[str, float] = field(default_factory=dict)  # a worker's, by the metric's name
 
 
 class AsyncEngine:
     """All of its methods may be called from any thread."""
+
+    IDLE_SECONDS: float | None = None  # the longest that it goes without a `_poll`
 
     def __init__(self, engine: Engine, inputs: InputProcessor, name: str = "") -> None:
         self.name, self.tokenizer, self.defaults = name, inputs.tokenizer, inputs.defaults
@@ -34,7 +39,7 @@ class AsyncEngine:
         self.loras = inputs.loras
         self.failure: BaseException | None = None  # what stopped the engine
         self._engine, self._inputs = engine, inputs
-        self._task = GenerateTask(engine.runner, prompt_logprobs=True)
+        self._task: Any = GenerateTask(engine.runner, prompt_logprobs=True)
         self._sequences: dict[Request, Sequence] = {}  # of those that have not ended
         self._arrivals: deque[Sequence] = deque()
         self._departures: deque[Sequence] = deque()
@@ -61,7 +66,7 @@ class AsyncEngine:
         prompt = self._inputs.prompt(request.prompt, room=1)
         [params] = self._inputs.params(request.params)
         request.on_error = request.on_error or _log
-        sequence = self._task.sequence(request, prompt, params)
+        sequence = self._sequence(request, prompt, params)
         with self._changed:
             if self._stopping:
                 raise RuntimeError("the engine has stopped") from self.failure
@@ -85,6 +90,9 @@ class AsyncEngine:
             free_pages={name: scheduler.allocator.free_pages(name) for name in pages},
         )
 
+    def _sequence(self, request: Request, prompt: Prompt, params: SamplingParams) -> Sequence:
+        return self._task.sequence(request, prompt, params)
+
     def _serve(self) -> None:
         try:
             while self._wait():
@@ -98,13 +106,19 @@ class AsyncEngine:
 
     def _wait(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._arrivals or self._stopping)
+            self._changed.wait_for(self._has_news, self.IDLE_SECONDS)
             return not self._stopping
+
+    def _has_news(self) -> bool:
+        return bool(self._arrivals) or self._stopping
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        self._engine.scheduler.waiting.append(sequence)
 
     def _poll(self) -> None:
         with self._changed:
             while self._arrivals:  # each is counted as waiting throughout
-                self._engine.scheduler.waiting.append(self._arrivals[0])
+                self._enqueue(self._arrivals[0])
                 self._arrivals.popleft()
             if self._stopping:
                 self._fail_all(RuntimeError("the engine has stopped"))

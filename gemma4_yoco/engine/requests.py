@@ -37,6 +37,7 @@ class Request:
     on_error: Callable[[BaseException], object] | None = None
     constraint: Constraint | None = None
     client: Hashable = None  # requests with the same one leave some of the slots to others
+    transfer: Any = None  # for a prefill or a decode worker, as each describes it
 
     # Set by the first token.
     cached_tokens: int = field(default=0, init=False)

@@ -1,6 +1,7 @@
 """The device that a model runs on: starting JAX, free memory, and the defaults that suit it."""
 
 import ctypes
+import itertools
 import logging
 import math
 import os
@@ -123,6 +124,15 @@ def start(utilization: float | None) -> None:
 
 def is_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+def visible_gpus() -> list[str]:
+    """The NVIDIA GPUs that JAX would use, as CUDA_VISIBLE_DEVICES names them. It starts no JAX."""
+    if jax.config.values["jax_platforms"] == "cpu":
+        return []
+    if (listed := os.getenv("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name.strip() for name in listed.split(",") if name.strip()]
+    return list(map(str, itertools.takewhile(_gpu_bytes, itertools.count())))
 
 
 def default_chunk() -> int:

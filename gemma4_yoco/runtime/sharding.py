@@ -216,6 +216,32 @@ def all_gather(columns: Float[Array, "rows share"]) -> Float[Array, "rows width"
     return lax.all_gather(columns, AXIS, axis=1, tiled=True) if _inside() else columns
 
 
+def all_heads(pages: Pages, whole: AnyGroup) -> Pages:
+    """Each device's part of some pages, joined as one device alone would hold them."""
+    if not _inside():
+        return pages
+    axis, heads = _head_axis(whole), whole.kv_heads if isinstance(whole, Group) else whole.key_heads
+
+    def joined(x: Array) -> Array:
+        x = lax.all_gather(x, AXIS, axis=axis, tiled=True)
+        return lax.slice_in_dim(x, 0, None, x.shape[axis] // heads, axis)
+
+    return jax.tree.map(joined, pages)
+
+
+def own_heads(pages: Pages, pool: Pool) -> Pages:
+    """This device's part of what `all_heads` gave."""
+    if not _inside():
+        return pages
+    axis = _head_axis(pool.group)
+
+    def own(x: Array) -> Array:
+        first = lax.axis_index(AXIS) * x.shape[axis] // lax.axis_size(AXIS)
+        return lax.dynamic_slice_in_dim(x, first, pool.data.shape[axis], axis)
+
+    return jax.tree.map(own, pages)
+
+
 def broadcast(x: Array) -> Array:
     """The first device's `x` on every device, for values such as seeds that may differ."""
     return lax.all_gather(x, AXIS)[0] if _inside() else x

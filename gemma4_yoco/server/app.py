@@ -29,6 +29,7 @@ from gemma4_yoco.server.protocol import ChatRequest, CompletionRequest
 from gemma4_yoco.server.reply import error_response, reply, reply_without_engine
 from gemma4_yoco.server.responses.reply import ResponsesExchange
 from gemma4_yoco.server.responses.request import ResponsesRequest
+from gemma4_yoco.server.roles import Role
 from gemma4_yoco.server.settings import Settings
 from gemma4_yoco.server.tokenization import (
     DetokenizeRequest,
@@ -55,7 +56,7 @@ _TOKENIZING: dict[str, tuple[type[BaseModel], Callable[[Served, Json], Json]]] =
 }
 
 
-def create_app(engine: AsyncEngine, settings: Settings) -> FastAPI:
+def create_app(engine: AsyncEngine, settings: Settings, role: Role | None = None) -> FastAPI:
     served, metrics = _served(engine, settings), Metrics(engine)
     dispatcher = Dispatcher(engine, metrics, settings.max_queue)
     card = {"object": "model", "created": int(time.time()), "owned_by": "local"}
@@ -73,7 +74,10 @@ def create_app(engine: AsyncEngine, settings: Settings) -> FastAPI:
     def post(path: str, body: type, send: Callable[..., Awaitable[Response]], take: Any) -> None:
         @keyed.post(path, name=body.__name__, openapi_extra=_takes(body))
         async def route(request: Request) -> Response:
-            return await send(request, partial(take, served), dispatcher, settings.max_body_bytes)
+            prepare = partial(take, served)
+            if role and path in _GENERATING:
+                prepare = partial(role.prepare, request, prepare)
+            return await send(request, prepare, dispatcher, settings.max_body_bytes)
 
     for path, (body, prepare) in _GENERATING.items():
         post(path, body, reply, prepare)
@@ -102,7 +106,14 @@ def create_app(engine: AsyncEngine, settings: Settings) -> FastAPI:
         dispatcher.check_health()
         return {"status": "ok"}
 
+    @app.get("/get_load")
+    async def load() -> Json:
+        """For vllm-router, which sends no key."""
+        return {"load": dispatcher.load}
+
     app.include_router(keyed)
+    if role:
+        app.include_router(role.routes)
     app.add_exception_handler(ApiError, error_response)
     app.add_exception_handler(HTTPException, _no_such_route)
     if origins := settings.allowed_origins:

@@ -44,6 +44,7 @@ class Choice:
     constraint: Constraint | None = None
     cache_salt: str | None = None
     lora: str | None = None
+    transfer: object = None  # as the engine's `Request` takes it
     empty: bool = False  # for max_tokens=0: the engine's one token is dropped
     call_reader: CallReader | None = None
     eos_ids: Sequence[int] = ()  # the stop ids with which the model ends its turn

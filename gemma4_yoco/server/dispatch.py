@@ -31,6 +31,11 @@ class Dispatcher:
         self._woken = False
         metrics.held.set_function(lambda: self._held)
 
+    @property
+    def load(self) -> int:
+        """The sequences that it holds, running or waiting."""
+        return self._held
+
     def check_health(self) -> None:
         if self.engine.failure is not None:
             raise ApiError("the engine has failed; the server's log has the cause", status=503)
@@ -115,6 +120,7 @@ class Ticket:
                 on_error=partial(dispatcher.post, self),
                 constraint=choice.constraint,
                 client=self,
+                transfer=choice.transfer,
             )
             dispatcher.engine.submit(request)
             self._live[index] = request

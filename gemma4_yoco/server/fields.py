@@ -26,14 +26,19 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "chat_template": (_EMPTY, "give it to the server as --chat-template"),
     "functions": (_EMPTY, "use tools"),
     "function_call": ((*_EMPTY, "none", "auto"), "use tool_choice"),
+    "kv_transfer_params": (_EMPTY, "start the server with --role prefill or --role decode"),
     "logits_processors": (_EMPTY, "use logit_bias or structured_outputs"),
     "logprob_token_ids": (_EMPTY, "use allowed_token_ids, or up to 20 top log-probabilities"),
     "prompt_embeds": (_EMPTY, "give text or token ids"),
     "use_beam_search": ((False,), "draw several choices with n"),
     "web_search_options": ((), "give the model a tool of your own"),
+    # SGLang's, which vllm-router adds to every request with these values.
+    "no_stop_trim": ((False,), "use include_stop_str_in_output"),
+    "return_hidden_states": ((False,), ""),
+    **dict.fromkeys(("separate_reasoning", "stream_reasoning"), ((True,), "use include_reasoning")),
     **dict.fromkeys(("watermarking", "return_weight_versions"), ((*_EMPTY, False), "")),
     **dict.fromkeys(("suffix", "moderation", "repetition_detection"), (_EMPTY, "")),
-    **dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "vllm_xargs"), (_EMPTY, "")),
+    **dict.fromkeys(("ec_transfer_params", "vllm_xargs"), (_EMPTY, "")),
 }
 _GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
 

@@ -23,6 +23,16 @@ _COUNTERS = {
     "drafted": "Draft tokens proposed.",
     "accepted": "Draft tokens accepted.",
 }
+_TRANSFERS = {
+    "kv_held": "Transfers whose pages wait to be pulled.",
+    "kv_expired_total": "Transfers whose pages were freed because their time had passed.",
+    "kv_sent_bytes_total": "Bytes of pages offered to decode workers.",
+    "kv_pulls_total": "Pulls of a prompt's pages, failed ones included.",
+    "kv_failed_pulls_total": "Pulls that failed, timed out or were damaged, and were recomputed.",
+    "kv_pulled_tokens_total": "Tokens that pulls saved computing.",
+    "kv_pulled_bytes_total": "Bytes of the pulls that succeeded.",
+    "kv_pull_seconds_total": "Time of the pulls that succeeded.",
+}
 
 
 class Metrics:
@@ -71,3 +81,12 @@ class _EngineCollector(Collector):
             yield family
         for name, about in _COUNTERS.items():
             yield CounterMetricFamily(_PREFIX + name, about, getattr(stats, name))
+        for name, value in stats.transfers.items():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            yield kind(_PREFIX + name, _TRANSFERS[name], value)
+
+        # Under vLLM's names too, which routers read.
+        for name, about in _GAUGES.items():
+            yield GaugeMetricFamily(f"vllm:num_requests_{name}", about, getattr(stats, name))
+        used = max(1 - stats.free_pages[group] / pages for group, pages in stats.pages.items())
+        yield GaugeMetricFamily("vllm:kv_cache_usage_perc", "Of the fullest pool; 1 is all.", used)

@@ -12,8 +12,10 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from gemma4_yoco.engine.async_engine import AsyncEngine
 from gemma4_yoco.errors import SettingError
+from gemma4_yoco.llm import LLM
 from gemma4_yoco.server.app import create_app
 from gemma4_yoco.server.errors import ApiError
+from gemma4_yoco.server.roles import Role, engine_and_role
 from gemma4_yoco.server.settings import Settings
 
 _LAST_WORD_SECONDS = 2  # for aborted replies to be sent, once the drain's time is up
@@ -22,6 +24,7 @@ _LAST_WORD_SECONDS = 2  # for aborted replies to be sent, once the drain's time 
 _STACK_BYTES = 256 * 2**20
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, or a close could race a request
 STALL_SECONDS = 60.0
+LISTENING = "Listening on "
 
 
 class _Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
@@ -59,9 +62,9 @@ class _Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
 class Server(uvicorn.Server):
     """On SIGTERM or SIGINT it stops accepting, and lets the requests that it has finish."""
 
-    def __init__(self, engine: AsyncEngine, settings: Settings) -> None:
+    def __init__(self, engine: AsyncEngine, settings: Settings, role: Role | None = None) -> None:
         threading.stack_size(_STACK_BYTES)
-        app = create_app(engine, settings)
+        app = create_app(engine, settings, role)
         self._engine, self._dispatcher = engine, app.state.dispatcher
         self._drain_seconds = settings.drain_seconds
         config = uvicorn.Config(
@@ -106,11 +109,10 @@ def url_of(bound: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def serve(
-    engine: AsyncEngine, bound: socket.socket, settings: Settings, say: Callable[[str], None]
-) -> None:
+def serve(llm: LLM, bound: socket.socket, settings: Settings, say: Callable[[str], None]) -> None:
     """Returns once drained. If the engine fails, it raises that failure."""
-    server = Server(engine, settings)
+    engine, role = engine_and_role(llm, settings)
+    server = Server(engine, settings, role)
     say("Compiling and warming up")
     engine.warm_up()
     # Uvicorn handles the signal while it runs, and then raises it again for this handler.
@@ -118,7 +120,7 @@ def serve(
     engine.start()
     try:
         bound.listen(server.config.backlog)
-        say(f"Listening on {url_of(bound)}")
+        say(f"{LISTENING}{url_of(bound)}")
         server.run([bound])
     finally:
         engine.stop()

@@ -75,7 +75,7 @@ def test_a_keyword_that_is_not_needed_is_noted_once(caplog):
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda llm: LLM(llm, data_parallel_size=2), "a server for each replica"),
+        (lambda llm: LLM(llm, data_parallel_size=2), "has replicas"),
         (lambda llm: LLM(llm, tensor_parallel=1, tensor_parallel_size=2), "contradicts"),
         (lambda llm: LLM(llm, hf_overrides={"sliding_window": 8}), "edit config.json"),
         (lambda llm: LLM(llm, override_generation_config={"n": 2}), "temperature or top_k"),
