@@ -8,6 +8,7 @@ go to every server, after its own small sizes.
 import argparse
 import json
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -18,6 +19,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -101,6 +104,17 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
+def with_tokenizer(model: Path, parent: Path) -> Path:
+    """A copy of a checkpoint that has no tokenizer, with one of ASCII, since a server needs one."""
+    copy = shutil.copytree(model, parent / model.name)
+    vocab = {chr(code): code for code in range(128)}
+    spec = {"model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True}}
+    spec["decoder"] = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]}
+    (copy / "tokenizer.json").write_text(json.dumps(spec | {"added_tokens": []}))
+    (copy / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
+    return copy
+
+
 def request(number: int, vocab: int) -> Json:
     """Prompts share their starts. Some are sampled, some have two choices, and some two prompts."""
     rng, ids = random.Random(number), range(vocab)
@@ -130,8 +144,11 @@ def wait_until(condition: Callable[[], object], seconds: float = 30) -> None:
 
 
 def check(args: argparse.Namespace, flags: list[str], cluster: Cluster) -> Json:
+    if (model := Path(args.model)).is_dir() and not (model / "tokenizer.json").exists():
+        model = with_tokenizer(model, Path(cluster.enter_context(TemporaryDirectory())))
+
     def serve(more: str = "") -> Server:
-        return cluster.serve(args.model, *SIZES.split(), *flags, *more.split())
+        return cluster.serve(str(model), *SIZES.split(), *flags, *more.split())
 
     single = serve()
     vocab = Client(single.url).json("/v1/models")["data"][0]["vocab_size"]

@@ -147,8 +147,8 @@ class Running:
 
 
 @contextmanager
-def running(service, **settings):
-    server = Server(service, Settings(**settings))
+def running(service, role=None, **settings):
+    server = Server(service, Settings(**settings), role)
     with bind("127.0.0.1", 0) as bound:
         bound.listen(server.config.backlog)
         handle = Running(service, server, bound.getsockname()[1])
