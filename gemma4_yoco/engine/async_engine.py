@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,7 +26,7 @@ class Stats(Counters):
     waiting: int
     pages: dict[str, int]
     free_pages: dict[str, int]  # held by no sequence; the prefix cache gives them up on demand
-    transfers: dict[str, float] = field(default_factory=dict)  # a worker's, by the metric's name
+    transfers: Mapping[str, float] = field(default_factory=dict)  # a worker's, by the metric's name
 
 
 class AsyncEngine:
@@ -82,8 +83,9 @@ class AsyncEngine:
     def stats(self) -> Stats:
         scheduler, pages = self._engine.scheduler, self._engine.limits.pages
         skipped = scheduler.counters.skipped_rows if self._engine.runner.fast_prefill else 0
+        counters: dict[str, Any] = vars(scheduler.counters) | {"skipped_rows": skipped}
         return Stats(
-            **vars(scheduler.counters) | {"skipped_rows": skipped},
+            **counters,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._arrivals),
             pages=dict(pages),

@@ -3,34 +3,48 @@
 They go through pinned host memory, in chunks, over several TCP connections at once.
 """
 
+import errno
 import ipaddress
+import logging
 import secrets
+import socket
 import time
 from datetime import datetime, timedelta
 from typing import Any
 
 import jax
 
+from gemma4_yoco.errors import SettingError
+from gemma4_yoco.runtime.device import format_bytes
+
+logger = logging.getLogger("gemma4_yoco")
+
 # Both ends must have the same. One connection is limited by one core's copying.
 STREAMS = 8
 CHUNK_BYTES = 2 * 2**20
 
 _POLL_SECONDS = 2e-4
+_SO_ZEROCOPY, _MSG_ZEROCOPY = 60, 0x4000000
+_SENDERS = 4  # processes that may share one user's limit on locked memory
+_LEAST_LOCKED_BYTES = 2**20
+_UNLOCK = "raise it with `ulimit -l unlimited`, or Docker's --ulimit memlock=-1"
 
 
 class Link:
     """This process's end. `host` is the IP address at which the other end reaches it."""
 
-    def __init__(self, device: Any, host: str) -> None:
+    def __init__(self, device: Any, host: str, window: int | None = None) -> None:
+        """An end that sends takes `send_window()`."""
         from jax.experimental import transfer  # which JAX has on Linux only
 
-        address = _address(host, 0)
+        # JAX has two chunks on their way for each copy from the device.
+        address, copies = _address(host, 0), 2 * STREAMS if window is None else 4
         self._server = transfer.start_transfer_server(
             device.client,
             address,
             [address] * STREAMS,
-            max_num_parallel_copies=2 * STREAMS,
-            transfer_size=CHUNK_BYTES,
+            max_num_parallel_copies=copies,
+            transfer_size=min(window // (2 * copies), CHUNK_BYTES) if window else CHUNK_BYTES,
         )
         self.port = int(self._server.address().rpartition(":")[2])
         self._connection: tuple[str, Any] | None = None
@@ -51,6 +65,41 @@ class Link:
     def disconnect(self) -> None:
         """A connection that has failed stays so. The next pull opens another."""
         self._connection = None
+
+
+def send_window() -> int | None:
+    """The most bytes to have on their way, if Linux limits them.
+
+    JAX sends without copying, so those bytes count as the user's locked memory. One too many
+    breaks the connection.
+    """
+    import resource
+
+    _, limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, limit))
+    if not 0 <= limit < _SENDERS * 4 * STREAMS * CHUNK_BYTES or _may_send(limit + 1):
+        return None
+    problem = f"the limit on locked memory is {format_bytes(limit)}"
+    if limit < _LEAST_LOCKED_BYTES:
+        raise SettingError(f"{problem}, which is too low to send pages; {_UNLOCK}")
+    logger.warning(f"{problem}, which slows the sending of pages; {_UNLOCK}")
+    return 1 << (limit // _SENDERS).bit_length() - 1
+
+
+def _may_send(size: int) -> bool:
+    """Tries it on loopback, since a privileged process is not held to the limit."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as client,
+    ):
+        try:
+            client.setsockopt(socket.SOL_SOCKET, _SO_ZEROCOPY, 1)
+            client.send(bytes(size), _MSG_ZEROCOPY | socket.MSG_DONTWAIT)
+        except OSError as error:
+            if error.errno != errno.ENOBUFS:
+                raise SettingError(f"sending pages needs Linux's MSG_ZEROCOPY: {error}") from None
+            return False
+    return True
 
 
 def wait(arrays: Any, deadline: float) -> None:

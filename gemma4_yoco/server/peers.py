@@ -22,15 +22,15 @@ _MAX_REPLY_BYTES = 4096
 class Links:
     """A process's links, each made on its first use and kept, since it pins host memory."""
 
-    def __init__(self, device: Any) -> None:
-        self._device, self._lock = device, threading.Lock()
+    def __init__(self, device: Any, window: int | None = None) -> None:
+        self._device, self._window, self._lock = device, window, threading.Lock()
         self._links: dict[tuple[str, object], Link] = {}
 
     def at(self, host: str, peer: object = None) -> Link:
         """A peer that stalls blocks a link's threads, so each that is named gets its own."""
         with self._lock:
             if (host, peer) not in self._links:
-                self._links[host, peer] = Link(self._device, host)
+                self._links[host, peer] = Link(self._device, host, self._window)
             return self._links[host, peer]
 
 

@@ -72,7 +72,7 @@ class _Ask(_Release):
 class PrefillRole:
     def __init__(self, worker: PrefillWorker, identities: Identities) -> None:
         self._worker, self._identities = worker, identities
-        self._links = Links(worker.blocks.device)
+        self._links = Links(worker.blocks.device, link.send_window())
         self.routes = APIRouter(include_in_schema=False)  # a transfer's id is their key
         self.routes.post(OFFER_PATH)(self._offer)
         self.routes.post(RELEASE_PATH)(self._release)

@@ -29,6 +29,7 @@ from gemma4_yoco.engine.inputs import InputProcessor, Prompt
 from gemma4_yoco.engine.requests import Request
 from gemma4_yoco.runtime import link
 from gemma4_yoco.runtime.device import GIB
+from gemma4_yoco.runtime.device import start as start_jax
 from gemma4_yoco.server.peers import RELEASE_PATH
 from gemma4_yoco.server.roles import PARAMS, engine_and_role
 from gemma4_yoco.server.run import Server, bind, url_of
@@ -64,24 +65,23 @@ class Worker:
     """A server in its own process. The parent calls its methods through a pipe."""
 
     def __init__(self, sizes: Sizes, role: Role, layout: str) -> None:
-        self.sizes, self.batches = sizes, role == "decode" and layout == LAYOUTS[0]
-        share = 0.18 if role == "prefill" else 0.31 if self.batches else 0.25
+        self.sizes, batches = sizes, role == "decode" and layout == LAYOUTS[0]
+        share = 0.18 if role == "prefill" else 0.31 if batches else 0.25
         args = EngineArgs(
             sizes.model,
             kv_layout=layout,
             max_model_len=sizes.lengths[1] + 2 * PAGE,
-            max_num_seqs=sizes.batch if self.batches else 1,
+            max_num_seqs=sizes.batch,
             max_batch_tokens=sizes.lengths[0],
-            kv_cache_bytes=int((6.5 if self.batches else 1.5) * GIB),
+            kv_cache_bytes=int((6.5 if batches else 1.5) * GIB),
             gpu_memory_utilization=share,
         )
         config = resolve(args, role=role)
         self.llm = LLM.of(config, InputProcessor.of(config))
         self.kept: list[Any] = []
         self.engine: Any = None
-        say(
-            f"{role} {layout}: {self.llm.model.nbytes / GIB:.2f} GiB of weights, {self.llm.attention}"
-        )
+        weights = self.llm.model.nbytes / GIB
+        say(f"{role} {layout}: {weights:.2f} GiB of weights, {self.llm.attention}")
 
     def serve(self, streams: int, chunk: int) -> str:
         """Starts a server with such a link, in place of any earlier one."""
@@ -90,6 +90,8 @@ class Worker:
             self.engine.stop()
         settings = Settings(kv_timeout_seconds=3 if self.sizes != TINY else 60)
         self.engine, role = engine_and_role(self.llm, settings)
+        if self.llm.config.role == "decode":  # without the programs that score a prompt
+            self.engine._task = GenerateTask(self.llm.engine.runner)
         server, bound = Server(self.engine, settings, role), bind("127.0.0.1", 0)
         self.kept.append(server)
         self.engine.start()
@@ -97,25 +99,18 @@ class Worker:
         threading.Thread(target=server.run, args=([bound],), daemon=True).start()
         return url_of(bound)
 
-    def compile(self) -> None:
-        is_decode = self.llm.config.role == "decode"
-        blocks = threading.Thread(target=lambda: self.engine.blocks.precompile(writes=is_decode))
+    def compile(self, *calls: tuple[int, int, int]) -> None:
+        """Each call is a number of prompts, their length, and the tokens to generate."""
+        writes = self.llm.config.role == "decode"
+        blocks = threading.Thread(target=lambda: self.engine.blocks.precompile(writes=writes))
         blocks.start()
-        task, step = self.engine._task, self.sizes.lengths[0]
-        if is_decode:
-            task.kind, task._expects_prompt_logprobs = (
-                GenerateTask(self.llm.engine.runner).kind,
-                False,
-            )
-        calls = [(1, step, 1), (1, PAGE, 1)] if is_decode else [(1, step, 1)]
-        calls += [(self.sizes.batch, PAGE, 2)] * self.batches
 
         def sequence(length: int, tokens: int) -> Any:
             request = Request(Prompt(np.zeros(length, np.int32)), greedy(tokens), lambda _: None)
             return self.engine._sequence(request, request.prompt, request.params)
 
         planned = [[sequence(*sizes) for _ in range(count)] for count, *sizes in calls]
-        self.llm.engine.precompile(planned, task)
+        self.llm.engine.precompile(planned, self.engine._task)
         blocks.join()
 
     def decode_step(self, prompts: np.ndarray) -> float:
@@ -139,11 +134,38 @@ class Worker:
         self.engine._call(lambda: jax.block_until_ready(self.llm.engine.runner.cache)).result()
 
 
-def work(parent: Connection, start: float, *args: Any) -> None:
+class LinkEnd:
+    """One end of a bare link, with as many bytes as 8k tokens of E4B have."""
+
+    def __init__(self) -> None:
+        start_jax(0.05)
+        self.arrays = jax.device_put([np.full(2**24, i, "bfloat16") for i in range(5)])
+        self.links: list[link.Link] = []
+
+    def open(self, streams: int, chunk: int, sends: bool) -> int:
+        link.STREAMS, link.CHUNK_BYTES = streams, chunk
+        window = link.send_window() if sends else None
+        self.links.append(link.Link(jax.devices()[0], "127.0.0.1", window))
+        return self.links[-1].port
+
+    def offer(self) -> int:
+        return self.links[-1].offer(self.arrays, 10)
+
+    def pull(self, port: int, number: int) -> float:
+        """Bytes a second."""
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in self.arrays]
+        began = time.monotonic()
+        link.wait(arrays := self.links[-1].pull("127.0.0.1", port, number, shapes, 10), began + 10)
+        seconds = time.monotonic() - began
+        assert np.asarray(arrays[3])[-1] == 3
+        return sum(x.nbytes for x in arrays) / seconds
+
+
+def work(parent: Connection, start: float, kind: type, *args: Any) -> None:
     global START
     START = start
     logging.basicConfig()
-    worker = Worker(*args)
+    worker = kind(*args)
     while True:
         try:
             method, *arguments = parent.recv()
@@ -182,10 +204,12 @@ class Remote:
 class Pair:
     def __init__(self, sizes: Sizes, layout: str, deadline: float) -> None:
         self.sizes, self.layout = sizes, layout
-        self.workers = [Remote(deadline, sizes, role, layout) for role in ("prefill", "decode")]
-        for worker in self.workers:
+        self.workers = [
+            Remote(deadline, Worker, sizes, role, layout) for role in ("prefill", "decode")
+        ]
+        for worker, more in zip(self.workers, ([], [(1, PAGE, 1)]), strict=True):
             worker.send("serve", link.STREAMS, link.CHUNK_BYTES)
-            worker.send("compile")
+            worker.send("compile", (1, sizes.lengths[0], 1), *more)
 
     def await_ready(self) -> None:
         self.prefill, self.decode = (Client(worker.receive()) for worker in self.workers)
@@ -244,13 +268,12 @@ class Pair:
             self.prefill.json(RELEASE_PATH, {"transfer_id": self.hold(prompt)["transfer_id"]})
             times.append(time.perf_counter())
         self.workers[0].call("wait")
-        seconds = statistics.median(np.diff(times[1:]))
-        say(
-            f"prefill worker, {length} tokens: {1e3 * seconds:.1f} ms, {length / seconds:.0f} tokens/s"
-        )
+        rate = length / statistics.median(np.diff(times[1:]))
+        say(f"prefill worker, {length} tokens: {1e3 * length / rate:.1f} ms, {rate:.0f} tokens/s")
 
     def decode_rate(self) -> None:
         batch, length = self.sizes.batch, self.sizes.lengths[0]
+        self.workers[1].call("compile", (batch, PAGE, 2))
         prompts = np.stack([fresh(length) for _ in range(batch)])
         for prompt in prompts:
             self.hand_over(prompt)
@@ -265,6 +288,18 @@ class Pair:
         urls = [worker.call("serve", streams, int(mib * 2**20)) for worker in self.workers]
         self.prefill, self.decode = map(Client, urls)
         self.compare(self.sizes.lengths[0], f" with {streams} streams and chunks of {mib} MiB")
+
+
+def time_links(deadline: float) -> None:
+    ends = sender, receiver = [Remote(deadline, LinkEnd) for _ in range(2)]
+    try:
+        for streams, mib in ((link.STREAMS, link.CHUNK_BYTES / 2**20), *OTHER_LINKS):
+            port, _ = (end.call("open", streams, int(mib * 2**20), end is sender) for end in ends)
+            rates = [receiver.call("pull", port, sender.call("offer")) for _ in range(4)]
+            say(f"{streams} streams, chunks of {mib} MiB: {np.median(rates[1:]) / 1e9:.2f} GB/s")
+    finally:
+        for end in ends:
+            end.process.kill()
 
 
 def fresh(length: int) -> np.ndarray:
@@ -285,10 +320,14 @@ def attempt(part: Callable[..., None], *args: Any) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="check the script on a CPU")
-    parser.add_argument("--links", action="store_true", help="also try links of other sizes")
+    parser.add_argument("--link", action="store_true", help="time bare links, which takes seconds")
     parser.add_argument("--seconds", type=float, default=150, help="stop after so many")
     args = parser.parse_args()
     sizes = TINY if args.tiny else Sizes()
+    for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
+        os.environ.pop(name, None)  # each process has its own share
+    if args.link:
+        return time_links(START + args.seconds)
     pairs = [Pair(sizes, layout, START + args.seconds) for layout in LAYOUTS]
 
     def measure() -> None:
@@ -299,9 +338,9 @@ def main() -> None:
                 attempt(pair.compare, length)
         for length in sizes.lengths:
             attempt(pairs[0].prefill_rate, length)
-        attempt(pairs[0].decode_rate)
-        for other in OTHER_LINKS if args.links else ():
+        for other in OTHER_LINKS:
             attempt(pairs[1].other_link, *other)
+        attempt(pairs[0].decode_rate)
 
     thread = threading.Thread(target=measure, daemon=True)
     thread.start()

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import Protocol
 
 import jax
@@ -188,11 +189,9 @@ class DecodeWorker(Worker):
         self._counts["pulls"] += 1
         if failure is None:
             self._ahead.append(own)
-            self._counts.update(
-                pulled_tokens=pull.tokens,
-                pulled_bytes=sum(self.blocks.nbytes(b) for some in pull.rounds for b in some),
-                pull_seconds=time.monotonic() - pull.start,
-            )
+            self._counts["pulled_tokens"] += pull.tokens
+            self._counts["pulled_bytes"] += sum(map(self.blocks.nbytes, chain(*pull.rounds)))
+            self._counts["pull_seconds"] += time.monotonic() - pull.start
         else:
             logger.warning(
                 "a pull from %s failed, and is recomputed: %s", pull.transfer.source, failure

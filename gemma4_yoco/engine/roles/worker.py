@@ -1,6 +1,6 @@
 """What the engines of the two roles share."""
 
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -23,7 +23,7 @@ class Worker(AsyncEngine):
         self.timeout, self.blocks = timeout, Blocks(engine.runner, engine.geometry)
         self._scheduler, self._prefixes = engine.scheduler, engine.scheduler.prefixes
         self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
-        self._counts: Counter[str] = Counter()
+        self._counts: defaultdict[str, float] = defaultdict(float)
 
     def _call[T](self, function: Callable[[], T]) -> Future[T]:
         """Runs a function on the engine's thread, after those that came before it."""
