@@ -109,7 +109,7 @@ def serve(
 
     with run.bind(host, port) as bound:
         if data_parallel_size == 1:
-            run.serve(engine.load_for(role), bound, settings, note)
+            run.serve(engine.load_for(role) if role else engine.load(), bound, settings, note)
         else:
             from gemma4_yoco.cli.replicas import run_replicas
 

@@ -19,7 +19,8 @@ def locked(monkeypatch):
 
 def test_a_sender_keeps_within_the_limit_on_locked_memory(locked, caplog):
     locked(8 * 2**20)
-    assert (window := link.send_window()) == 2 * 2**20
+    window = link.send_window()
+    assert window == 2 * 2**20
     assert "ulimit -l" in caplog.text
 
     sender, receiver = (link.Link(jax.devices()[0], "127.0.0.1", w) for w in (window, None))
