@@ -30,7 +30,7 @@ from gemma4_yoco.bench.client import Client, RequestError
 type Json = dict[str, Any]
 
 PATH = "/v1/completions"
-SIZES = "--dtype float32 --max-model-len 256 --max-num-seqs 4 --max-batch-tokens 32"
+SIZES = "--dtype float32 --max-model-len 512 --max-num-seqs 2 --max-batch-tokens 16"
 LONGEST = 160
 
 
