@@ -1,8 +1,11 @@
 """With few rows a matmul is bound by reading its weights, and the Mosaic backend has kernels
 for it. With many it is bound by arithmetic, and goes to XLA (cuBLAS) unless it is gated. FP8
 weights take a kernel at any number of rows, since cuBLAS would need them converted first.
+Grouped weights do until converting them once for all rows is cheaper. W8A8 rounds its input only
+where the FP8 tensor cores are of use.
 """
 
+from functools import partial
 from types import ModuleType
 
 import jax.numpy as jnp
@@ -10,18 +13,20 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backend import Backend, implementation
+from pallas_kernels.grouped import Grouped
 from pallas_kernels.matmul import xla
 from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.matmul.types import Activation, Weight
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.types import Normed
 from pallas_kernels.norm.xla import sum_partials
-from pallas_kernels.quantized import W8A8, Quantized, weights_only
+from pallas_kernels.quantized import Quantized, dequantize, weights_only
 
 type Rows = Float[Array, "rows inputs"]
 # A split-K matmul's result. The kernel that reads it adds up the splits at no extra cost.
 type PartialSums = Float[Array, "splits rows outputs"]
 
+_CONVERT_ONCE_ROWS = 1024
 _FLOAT32_ROWS = 32  # the most for which the kernels return float32
 
 
@@ -98,9 +103,14 @@ def _matmul(
     x: Rows, weight: Weight, activation: Activation | None, backend: Backend
 ) -> PartialSums:
     if mosaic := _mosaic(backend):
+        suits = partial(mosaic.suits, len(x), gated=bool(activation))
         if len(x) < xla.W8A8_ROWS:
             weight = weights_only(weight)
-        if not isinstance(weight, W8A8) and mosaic.suits(len(x), weight, gated=bool(activation)):
+        if isinstance(weight, Grouped) and (len(x) >= _CONVERT_ONCE_ROWS or not suits(weight)):
+            # Tied to `x`, or XLA could convert every layer's weights at the start of a step.
+            x, packed = lax.optimization_barrier((x, weight))
+            weight = dequantize(packed, x.dtype)
+        if suits(weight):
             return mosaic.matmul(x, weight, activation)
     if activation is None:
         return xla.matmul(x, weight)[None]

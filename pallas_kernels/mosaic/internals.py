@@ -250,6 +250,22 @@ def multiply_bf16x2(a: Any, b: Any) -> Any:
     return arith.mulf(a, b)
 
 
+def fma_bf16x2(a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c` on words that each hold two bfloat16, rounded once."""
+    return _on_words("fma.rn.bf16x2 $0, $1, $2, $3;", a, b, c)
+
+
+def and_or(word: Any, mask: int, bits: int) -> Any:
+    """`word & mask | bits`. With two constants, the compiler would make it two instructions."""
+    return _on_words("lop3.b32 $0, $1, $2, $3, 0xEA;", word, mask, bits)
+
+
+def _on_words(ptx: str, *words: Any) -> Any:
+    i32 = ir.IntegerType.get_signless(32)
+    operands = [mgpu.c(x, i32) if isinstance(x, int) else x.registers.item() for x in words]
+    return as_word(llvm.inline_asm(i32, operands, ptx, "=r" + ",r" * len(words)))
+
+
 def wgmma_operand(registers: np.ndarray, shape: tuple[int, int]) -> Any:
     """The array of this shape that each lane's registers make up, in wgmma's layout."""
     registers = registers.reshape(mgpu.WGMMA_LAYOUT.registers_shape(shape))

@@ -8,6 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from kv_layout import Layout
 from pallas_kernels import Backend
 from pallas_kernels.attention.sm80.ring import Keys
+from pallas_kernels.matmul import conversion
 from pallas_kernels.matmul.sm90 import mxfp4
 from pallas_kernels.mosaic import ampere, common, internals
 
@@ -77,6 +78,27 @@ def convert_whole_arrays(stored, exponents, strip):
     return values.reshape(64, 64).astype(jnp.bfloat16)
 
 
+def fma_of_halves(a, b, c):
+    """A CPU flushes subnormals, so `a` is read from its bits, and the power of two goes to `b`."""
+    a, b, c = (jnp.asarray(x, jnp.int32)[..., None].view(jnp.uint16) for x in (a, b, c))
+    exponent, mantissa = (a >> 7 & 0xFF).astype(jnp.int32), (a & 0x7F).astype(jnp.int32)
+    digits = jnp.where(a >> 15, -1, 1) * (mantissa + 128 * (exponent > 0))
+    power = (exponent.clip(1) << 23).view(jnp.float32)
+    b, c = (x.view(jnp.bfloat16).astype(jnp.float32) for x in (b, c))
+    return (
+        (digits / 128 * jax.lax.optimization_barrier(power * b) + c)
+        .astype(jnp.bfloat16)
+        .view(jnp.int32)[..., 0]
+    )
+
+
+def convert_every_lane(words, element, groups):
+    """Runs one lane's code on arrays of [row, lane], whose registers are two columns each."""
+    stored = list(words.view(jnp.int32).reshape(64, -1, 4).swapaxes(0, 1))
+    pairs = conversion.convert_row(stored, element, jax.tree.map(lambda x: x.view("i4"), groups))
+    return jnp.concatenate(pairs, axis=1).view(jnp.bfloat16)
+
+
 @pytest.fixture
 def interpreter(monkeypatch):
     """Runs Mosaic kernels on the CPU, and fails the test on a race."""
@@ -85,6 +107,9 @@ def interpreter(monkeypatch):
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
     # It runs no inline code. Only the GPU's tests cover the addresses and the registers there.
+    monkeypatch.setattr(conversion, "convert", convert_every_lane)
+    monkeypatch.setattr(internals, "fma_bf16x2", fma_of_halves)
+    monkeypatch.setattr(internals, "and_or", lambda word, mask, bits: word & mask | bits)
     monkeypatch.setattr(mxfp4, "convert", convert_whole_arrays)
     monkeypatch.setattr(ampere, "copy_rows", copy_rows_at_once)
     monkeypatch.setattr(Keys, "row", look_up_at_once)

@@ -68,8 +68,10 @@ CORE = [
     Mixture("plain", 150, like_gpt_oss=True, experts=4),
     Mixture("mxfp4", 8, like_gpt_oss=True, hidden=192, size=192),
     Mixture("fp8", 21, hidden=256),
+    Mixture("nvfp4", 8, size=192),
 ]
 WIDE = [
+    Mixture("q4_0", 1, False, 16, 8, 2816, 704),
     *(Mixture(kind, n, False, 16, 8, 2816, 704) for kind in ("plain", "fp8") for n in (8, 64, 300)),
     *(
         Mixture(kind, n, True, 6, 4, 2880, 2880)

@@ -8,11 +8,11 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.grouped import Grouped
 from pallas_kernels.matmul.sm90 import gated_gemm, gemv, tiled_gemm
+from pallas_kernels.matmul.sm90.stream import streamed
 from pallas_kernels.matmul.sm90.tuning import FEW_ROWS, MAX_ROWS
-from pallas_kernels.matmul.sm90.weights import Weights
 from pallas_kernels.matmul.types import Activation, Weight
 from pallas_kernels.mosaic.common import LANES, SWIZZLE_ROWS
-from pallas_kernels.quantized import FP8, Quantized
+from pallas_kernels.quantized import FP8, W8A8, Quantized
 
 
 def padded_rows(rows: int) -> int:
@@ -21,12 +21,10 @@ def padded_rows(rows: int) -> int:
 
 def suits(rows: int, weight: Weight, *, gated: bool) -> bool:
     outputs, inputs = weight.shape[0] // (1 + gated), weight.shape[1]
-    if isinstance(weight, Grouped):
-        return False
     few = _is_one_row(rows, weight) or (rows <= FEW_ROWS and rows % SWIZZLE_ROWS == 0)
-    if few or isinstance(weight, FP8):
+    if few or isinstance(weight, FP8 | Grouped):
         return tiled_gemm.suits(outputs, inputs)
-    return gated and gated_gemm.suits(rows, outputs, inputs)
+    return gated and gated_gemm.suits(rows, outputs, inputs, fp8=isinstance(weight, W8A8))
 
 
 def fuses(rows: int, weight: Weight, *, gated: bool) -> bool:
@@ -34,7 +32,7 @@ def fuses(rows: int, weight: Weight, *, gated: bool) -> bool:
 
     The warpgroups that convert FP8 leave too few registers for a row.
     """
-    plain = not isinstance(weight, Quantized)
+    plain = isinstance(weight, Grouped) or not isinstance(weight, Quantized)
     return rows == 1 and plain and weight.shape[1] >= LANES and suits(rows, weight, gated=gated)
 
 
@@ -46,9 +44,9 @@ def matmul(
     if _is_one_row(len(x), weight):
         return row_matmul(x, weight, activation)[0]
     combine = activation and partial(_glu, activation)
-    if combine and len(x) > FEW_ROWS and not isinstance(weight, FP8):
+    if combine and len(x) > FEW_ROWS and not isinstance(weight, FP8 | Grouped):
         return gated_gemm.matmul(x, weight, combine)[None]
-    weights = Weights.of(weight, matrices=2 if combine else 1)
+    weights = streamed(weight, matrices=2 if combine else 1)
     return tiled_gemm.matmul(_tiled(x), weights, combine)[:, : len(x)]
 
 
@@ -57,7 +55,7 @@ def row_matmul(
     x: gemv.Row, weight: Weight, activation: Activation | None
 ) -> tuple[Float[Array, "splits 1 outputs"], tuple[Array, Array | None] | None]:
     combine = activation and partial(_glu, activation)
-    return gemv.matmul(x, Weights.of(weight, matrices=2 if combine else 1), combine)
+    return gemv.matmul(x, streamed(weight, matrices=2 if combine else 1), combine)
 
 
 def _is_one_row(rows: int, weight: Weight) -> bool:

@@ -19,8 +19,9 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.matmul.sm90 import tuning
+from pallas_kernels.matmul.sm90.grouped import GroupedWeights
 from pallas_kernels.matmul.sm90.stream import Buffers, Combine, Stream
-from pallas_kernels.matmul.sm90.weights import TILE, Weights
+from pallas_kernels.matmul.sm90.weights import TILE
 from pallas_kernels.mosaic import common, hopper
 from pallas_kernels.mosaic.common import SWIZZLE_ROWS, Ref
 from pallas_kernels.norm import mosaic as norm
@@ -33,18 +34,19 @@ MAX_INPUTS = 32768  # the row shares a block's memory with the stages
 
 
 def matmul(
-    x: Row, weights: Weights, combine: Combine | None = None
+    x: Row, weights: tuning.Streamed, combine: Combine | None = None
 ) -> tuple[Float[Array, "splits 1 outputs"], tuple[Array, Array | None] | None]:
     """Returns float32 partial sums, or `combine` of a gate and an up as one split.
 
     For a `Normed` row, it also returns what `add_norm` would.
     """
     dtype: DTypeLike = x.dtype if combine else jnp.float32
-    plan = tuning.plan(1, weights, split_k=combine is None)
+    plan = tuning.plan(1, weights, split_k=combine is None, fused=isinstance(x, Normed | Gated))
+    group = weights.group if isinstance(weights, GroupedWeights) and weights.scales_sums else None
 
     def gemv(
         x: Ref,
-        weights: Weights,
+        weights: tuning.Streamed,
         out_ref: Ref,
         settled: Ref,
         buffers: Buffers,
@@ -74,10 +76,14 @@ def matmul(
                 stream.start()
 
         def spread(inputs: Any, stage: Ref) -> None:
-            """Repeats the row 8 times, the fewest rows that wgmma takes."""
+            """Repeats the row 8 times, the fewest rows that wgmma takes, or gives each a group."""
             layout = plgpu.Layout.WGMMA.reduce(1)
             values = plgpu.load(row.at[inputs], layout=layout, optimized=False)
-            hopper.store_transposed(stage, common.across(values, SWIZZLE_ROWS))
+            rows = common.across(values, SWIZZLE_ROWS)
+            if group:
+                own = common.iota(rows.shape, 0) >> group.bit_length() - 1
+                rows = jnp.where(own == common.iota(rows.shape, 1), rows, 0)
+            hopper.store_transposed(stage, rows)
 
         def store(out: Float[Array, "tile rows"]) -> None:
             target = out_ref.at[split, 0, pl.ds(tile * TILE, TILE)]
@@ -88,7 +94,7 @@ def matmul(
         else:
             lax.cond(lax.axis_index("wg") == 0, fill_row, stream.start)
         plgpu.barrier_wait(ready)
-        stream.finish(combine, store, spread)
+        stream.finish(combine, store, spread, by_group=bool(group))
 
     return common.kernel(
         gemv,

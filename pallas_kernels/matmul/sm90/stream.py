@@ -15,11 +15,24 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.matmul.sm90.tuning import MAX_ROWS, Plan
+from pallas_kernels.grouped import Grouped
+from pallas_kernels.matmul.sm90.grouped import GroupedWeights
+from pallas_kernels.matmul.sm90.tuning import MAX_ROWS, Plan, Streamed
 from pallas_kernels.matmul.sm90.weights import TILE, Place, Weights
-from pallas_kernels.mosaic.common import SWIZZLED, Ref, div, rem, swizzled
+from pallas_kernels.mosaic.common import SWIZZLED, WGMMA, Ref, across, div, rem, swizzled
+from pallas_kernels.quantized import weights_only
 
 type Combine = Callable[[Array, Array], Array]  # of a gate's result and an up's
+
+
+def streamed(
+    weight: Any, matrices: int, bias: Array | None = None, interleaved: bool = False
+) -> Streamed:
+    """A weight in any format, with the loader for it."""
+    if not isinstance(weight, Grouped):
+        return Weights.of(weights_only(weight), matrices, bias, interleaved)
+    assert bias is None and not interleaved
+    return GroupedWeights.of(weight, matrices)
 
 
 class Buffers(NamedTuple):
@@ -30,7 +43,7 @@ class Buffers(NamedTuple):
     partials: Ref  # the other warpgroups' sums, and their barrier
 
     @classmethod
-    def of(cls, plan: Plan, rows: int, weights: Weights, *, copies_x: bool) -> Self:
+    def of(cls, plan: Plan, rows: int, weights: Any, *, copies_x: bool) -> Self:
         slots, partials = plan.warpgroups * plan.stages, None
         if others := plan.warpgroups - 1:
             shape = others, weights.matrices, TILE, rows
@@ -52,7 +65,7 @@ class Stream:
     """
 
     def __init__(
-        self, plan: Plan, buffers: Buffers, weights: Weights, place: Place, x: Ref | None = None
+        self, plan: Plan, buffers: Buffers, weights: Any, place: Place, x: Ref | None = None
     ) -> None:
         self._plan, self._buffers, self._weights = plan, buffers, weights
         self._place, self._x = place, x
@@ -74,29 +87,41 @@ class Stream:
         combine: Combine | None,
         store: Callable[[Float[Array, "tile rows"]], None],
         write_x: Callable[[Any, Ref], None] | None = None,  # these inputs, to this stage
+        *,
+        by_group: bool = False,  # `write_x` gives each group of one row a column of its own
     ) -> None:
         buffers, weights, stages = self._buffers, self._weights, self._plan.stages
         exponents, landed = buffers.exponents or (None, None)
 
+        def take(step: Array) -> tuple[Array, Any, Ref]:
+            slot, block = self._slot(step), self._first + step
+            if write_x:
+                write_x(self._inputs(step), buffers.x.at[slot])
+            plgpu.barrier_wait(buffers.filled.at[slot])
+            return block, weights.stage(buffers.weights, slot), buffers.x.at[slot]
+
+        def refill(step: Array) -> None:
+            @pl.when(step + stages < self._steps)
+            def _() -> None:
+                if weights.converts:
+                    plgpu.commit_smem()  # every warp has read the stage into its registers
+                self._load(step + stages)
+
         def accumulate(*accs: Ref) -> list[Array]:
             @pl.loop(0, self._steps)
             def _(step: Array) -> None:
-                slot, block = self._slot(step), self._first + step
-                if write_x:
-                    write_x(self._inputs(step), buffers.x.at[slot])
-                plgpu.barrier_wait(buffers.filled.at[slot])
-                weights.multiply(
-                    accs, block, buffers.weights.at[slot], exponents, buffers.x.at[slot]
-                )
+                block, stage, x = take(step)
+                weights.multiply(accs, block, stage, exponents, x)
                 plgpu.wgmma_wait(0)
-
-                @pl.when(step + stages < self._steps)
-                def _() -> None:
-                    if weights.scales is not None:
-                        plgpu.commit_smem()  # every warp has read the stage into its registers
-                    self._load(step + stages)
+                refill(step)
 
             return [acc[...] for acc in accs]
+
+        def add_groups(step: Array, sums: list[Array]) -> list[Array]:
+            _, stage, x = take(step)
+            sums = [own + weights.sums_by_group(stage, m, x) for m, own in enumerate(sums)]
+            refill(step)
+            return sums
 
         def finish(sums: list[Array]) -> None:
             finished = [finisher(own) for finisher, own in zip(finishers, sums, strict=True)]
@@ -105,8 +130,14 @@ class Stream:
         finishers = [weights.finisher(self._place, matrix) for matrix in range(weights.matrices)]
         if landed is not None:
             plgpu.barrier_wait(landed)
-        acc = plgpu.ACC((TILE, buffers.x.shape[1]), jnp.float32)
-        self._add_up(pl.run_scoped(accumulate, *[acc] * weights.matrices), then=finish)
+        shape = (TILE, buffers.x.shape[1])
+        if by_group:
+            zeros = [plgpu.layout_cast(jnp.zeros(shape), WGMMA)] * weights.matrices
+            columns = lax.fori_loop(0, self._steps, add_groups, zeros)
+            sums = [across(own.sum(axis=1), shape[1]) for own in columns]
+        else:
+            sums = pl.run_scoped(accumulate, *[plgpu.ACC(shape, jnp.float32)] * weights.matrices)
+        self._add_up(sums, then=finish)
 
     def _slot(self, step: Array) -> Array:
         return self._wg * self._plan.stages + rem(step, self._plan.stages)
@@ -115,7 +146,9 @@ class Stream:
         return pl.ds((self._first + step) * self._plan.size, self._plan.size)
 
     def _load(self, step: Array) -> None:
-        x, stage, filled = (buffer.at[self._slot(step)] for buffer in self._buffers[:3])
+        x = self._buffers.x.at[self._slot(step)]
+        stage = self._weights.stage(self._buffers.weights, self._slot(step))
+        filled = self._buffers.filled.at[self._slot(step)]
         once = x.shape[0] < MAX_ROWS  # or other tiles of rows are likely to want these weights
         self._weights.load(self._place, self._first + step, stage, filled, once=once)
         if self._x is not None:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.matmul.sm90 import tuning
 from pallas_kernels.matmul.sm90.stream import Buffers, Combine, Stream
-from pallas_kernels.matmul.sm90.weights import TILE, Weights
+from pallas_kernels.matmul.sm90.weights import TILE
 from pallas_kernels.mosaic import common, hopper
 from pallas_kernels.mosaic.common import STRIP, Ref
 
@@ -21,7 +21,7 @@ def suits(outputs: int, inputs: int) -> bool:
 
 def matmul(
     x: Float[Array, "tiles rows inputs"],
-    weights: Weights,
+    weights: tuning.Streamed,
     combine: Combine | None = None,
     experts: Int[Array, " tiles"] | None = None,
 ) -> Float[Array, "splits tiles*rows outputs"]:
@@ -36,7 +36,7 @@ def matmul(
     plan = tuning.plan(rows, weights, split_k=split_k)
 
     def tiled_gemm(
-        x_ref: Ref, weights: Weights, experts: Ref, out_ref: Ref, buffers: Buffers, out_smem: Ref
+        x_ref: Ref, weights: Ref, experts: Ref, out_ref: Ref, buffers: Buffers, out_smem: Ref
     ) -> None:
         tile, split = map(lax.axis_index, ("tile", "split"))
         row_tile = lax.axis_index("rows") if row_tiles > 1 else 0

@@ -71,6 +71,10 @@ class Weights:
         return self.values.dtype == jnp.uint8
 
     @property
+    def converts(self) -> bool:
+        return self.scales is not None
+
+    @property
     def inputs(self) -> int:
         return self.values.shape[2] // self.copies * (2 if self.packed else 1)
 
@@ -78,6 +82,10 @@ class Weights:
     def exponent_bytes(self) -> int:
         """The size of one tile's MXFP4 exponents."""
         return self.matrices * TILE * self.inputs // MXFP4_BLOCK if self.packed else 0
+
+    def takes(self, block: int, rows: int) -> bool:
+        """Whether a stage can have so many inputs."""
+        return True
 
     def arrange(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows inputs"]:
         return mxfp4.arrange(x) if self.packed else x
@@ -89,6 +97,9 @@ class Weights:
         dtype, width = self.values.dtype, self._width(block)
         transforms = common.swizzled(dtype, min(self._width(STRIP) * dtype.itemsize, 128))
         return plgpu.SMEM((stages, self.matrices, TILE, width), dtype, transforms=transforms)
+
+    def stage(self, buffers: Ref, slot: Array) -> Ref:
+        return buffers.at[slot]
 
     def load(self, place: Place, block: Array, stage: Ref, filled: Ref, *, once: bool) -> None:
         width = stage.shape[2]

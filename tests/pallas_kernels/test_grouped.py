@@ -1,0 +1,127 @@
+"""The matmuls on grouped and W8A8 weights, against float32 NumPy."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import Backend
+from pallas_kernels.matmul import api
+from pallas_kernels.matmul.api import float32_matmul, gated_matmul, matmul, normed_matmul
+from pallas_kernels.norm.types import Normed, Residual
+from pallas_kernels.quantized import W8A8, dequantize
+from tests.pallas_kernels.cases import assert_rows_close
+from tests.pallas_kernels.conftest import ways
+from tests.pallas_kernels.test_fused import EPS, f32, gelu, rms, run
+from tests.pallas_kernels.weights import GROUPED, random_weight
+
+SLOW = pytest.mark.slow
+ON_HOPPER = ways("interpreter", "gpu")
+
+
+def operands(kind, rows, inputs, outputs=128):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((rows, inputs)).astype(jnp.bfloat16)
+    return x, *random_weight(kind, (outputs, inputs), rng)
+
+
+def glu(product):
+    gate, up = np.split(product, 2, axis=1)
+    return gelu(gate) * up
+
+
+def lowered_for_cuda(function, *args, **static):
+    traced = jax.jit(partial(function, backend=Backend.MOSAIC, **static)).trace(*args)
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("kind", GROUPED)
+def test_packing_keeps_every_weight(kind):
+    _, weight, dense = operands(kind, 1, 256)
+    rows = np.array([[5, 127], [0, 5]])
+    both = jax.jit(lambda x: (dequantize(x, "f4"), x.take(rows).dequantize("f4")))(weight)
+    np.testing.assert_allclose(both[0], dense, 1e-6, 1e-8)
+    np.testing.assert_allclose(both[1], dense[rows], 1e-6, 1e-8)
+
+
+def test_xla_converts_a_grouped_weight_a_block_at_a_time():
+    x, weight, dense = operands("q4_k", 3, 1024, 8500)  # the last block is not whole
+    compiled = jax.jit(partial(matmul, backend=Backend.XLA)).lower(f32(x), weight).compile()
+    assert_rows_close(compiled(f32(x), weight)[0], f32(x) @ dense.T, 2e-5)
+    assert compiled.memory_analysis().temp_size_in_bytes < dense.nbytes / 3
+
+
+# One row scales its sums, unless there are offsets. Several rows scale the weights.
+CASES = [
+    ("q4_0", 1, 2560),
+    ("awq", 1, 384),
+    ("nvfp4", 1, 192),
+    ("q4_k", 1, 256),
+    ("q6_k", 32, 256),
+    ("fp8-block", 140, 128),
+    pytest.param("int8-zeros", 8, 256, marks=SLOW),
+]
+
+
+@ON_HOPPER
+@pytest.mark.parametrize(("kind", "rows", "inputs"), CASES)
+def test_the_kernels_convert_each_format(backend, kind, rows, inputs):
+    x, weight, dense = operands(kind, rows, inputs, 64)
+    assert_rows_close(f32(run(matmul, backend, x, weight)).sum(0), f32(x) @ dense.T, 4e-3)
+
+
+@ON_HOPPER
+def test_one_row_is_normed_in_the_kernel_and_its_scales_are_not_rounded(backend):
+    x, weight, dense = operands("q4_0", 1, 512)
+
+    def both(x, weight, backend):
+        normed = Normed(Residual(x), x[0], EPS)
+        _, _, (gated,) = normed_matmul(normed, weight, jax.nn.gelu, backend=backend)
+        return gated, float32_matmul(x, weight, backend=backend)
+
+    gated, logits = run(both, backend, x, weight)
+    assert_rows_close(gated, glu(f32(rms(f32(x), x).astype(x.dtype)) @ dense.T), 8e-3)
+    assert_rows_close(logits, f32(x) @ dense.T, 2e-5)
+
+
+def test_many_rows_convert_a_weight_once(monkeypatch):
+    monkeypatch.setattr(api, "_CONVERT_ONCE_ROWS", 64)
+    x, weight, dense = operands("q4_0", 64, 128)
+    assert "@mosaic_gpu" not in lowered_for_cuda(matmul, x, weight)
+    out = jax.jit(partial(matmul, backend=Backend.MOSAIC))(x, weight)
+    assert_rows_close(out[0], f32(x) @ dense.T, 4e-3)
+
+
+def rounded_to_fp8(x):
+    scales = np.abs(f32(x)).max(1, keepdims=True) * np.float32(1 / 448)
+    return f32((f32(x) / scales).astype(jnp.float8_e4m3fn)) * scales
+
+
+@ways("xla", "interpreter", "gpu")
+def test_w8a8_rounds_each_row_at_its_own_scale(backend):
+    x, weight, dense = operands("fp8", 520, 256, 256)
+    x *= np.linspace(0.5, 2, len(x)).astype(x.dtype)[:, None]
+
+    def both(x, weight, backend):
+        gated = gated_matmul(x, weight, jax.nn.gelu, backend=backend)
+        return gated, matmul(x, weight, backend=backend)[0]
+
+    gated, plain = run(both, backend, x, W8A8(weight, in_float32=False))
+    assert_rows_close(plain, rounded_to_fp8(x) @ dense.T, 6e-3)
+    assert_rows_close(gated, glu(rounded_to_fp8(x) @ dense.T), 1e-2)
+
+
+@pytest.mark.parametrize(("kind", "rows", "inputs"), CASES)
+def test_the_kernels_lower_for_cuda(kind, rows, inputs):
+    x, weight, _ = operands(kind, rows, inputs)
+    assert "@mosaic_gpu" in lowered_for_cuda(gated_matmul, x, weight, activation=jax.nn.gelu)
+
+
+def test_w8a8_lowers_to_the_fp8_tensor_cores():
+    x, weight, _ = operands("fp8", 512, 256, 256)
+    weight = W8A8(weight, in_float32=False)
+    assert "@mosaic_gpu" in lowered_for_cuda(gated_matmul, x, weight, activation=jax.nn.gelu)
+    dots = [line for line in lowered_for_cuda(matmul, x, weight).split("\n") if "dot_gen" in line]
+    assert [line.count("f8E4M3FN") for line in dots] == [2]
