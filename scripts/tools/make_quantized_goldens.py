@@ -1,13 +1,17 @@
 """Writes tests/goldens/quantized: tiny Gemma 4s, as compressed-tensors and gguf write them.
 
     python -m scripts.tools.make_quantized_goldens
+    python -m scripts.tools.make_quantized_goldens SOURCE FOLDER
 
 golden.safetensors has transformers' float32 log-probabilities on the weights that those packages
-dequantise. It needs torch, transformers, compressed-tensors and gguf.
+dequantise. It needs torch, transformers, compressed-tensors and gguf. Given a text model's folder,
+it writes a copy of that in each of compressed-tensors' schemes instead.
 """
 
 import json
 import re
+import shutil
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +25,7 @@ from compressed_tensors.quantization import (
     preset_name_to_scheme,
 )
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import Gemma4ForCausalLM, Gemma4TextConfig
 
 from scripts.tools import write_gguf
@@ -176,6 +180,18 @@ def write_compressed(
     return held
 
 
+def write_copies(source: Path, folder: Path) -> None:
+    config, tensors = (
+        json.loads((source / "config.json").read_text()),
+        load_file(source / "model.safetensors"),
+    )
+    for name, (_, _, own, _) in COMPRESSED.items():
+        own = scheme("FP8_BLOCK", own.format) if name == "fp8-block" else own
+        write_compressed(folder / name, config, tensors, own, [])
+        for file in source.glob("tokenizer*.json"):
+            shutil.copyfile(file, folder / name / file.name)
+
+
 def main() -> None:
     prompt = torch.randint(3, 64, (16,), generator=torch.Generator().manual_seed(0))
     golden = {"prompt": prompt}
@@ -202,4 +218,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    write_copies(*map(Path, sys.argv[1:])) if sys.argv[1:] else main()
