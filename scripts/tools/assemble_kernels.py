@@ -21,7 +21,8 @@ MAX_SPILL_BYTES = 256  # prefill keeps a few values of its masks on the stack
 
 # As much of a card as XLA's compiler asks about.
 TARGET = """platform_name: "CUDA" gpu_device_info {{
-    cuda_compute_capability {{ major: {} minor: {} }} core_count: 84 fpus_per_core: 128
+    cuda_compute_capability {{ major: {} minor: {} feature_extension: {} }}
+    core_count: 84 fpus_per_core: 128
     threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 1536
     block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
     shared_memory_per_block: 49152 shared_memory_per_block_optin: 101376
@@ -43,7 +44,7 @@ def assemble(capability: str, pattern: str) -> bool:
         jax.config.update("jax_enable_compilation_cache", False)
         jax.devices()  # finds the plugin
         major, minor = map(int, capability.split("."))
-        config = TARGET.format(major, minor)
+        config = TARGET.format(major, minor, "ACCELERATED_FEATURES" if major >= 9 else "NONE")
         topology = topologies.get_topology_desc("", "cuda", target_config=config, topology="1x1x1")
         card = jax.sharding.SingleDeviceSharding(topology.devices[0])
 
