@@ -9,11 +9,12 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.grouped_matmul.reference import Experts
 from pallas_kernels.grouped_matmul.tiles import Tiles
 from pallas_kernels.matmul.sm80 import tiled_gemm
-from pallas_kernels.quantized import Quantized
+from pallas_kernels.matmul.sm80.weights import Packed, streamed
+from pallas_kernels.quantized import MXFP4, weights_only
 
 
 def suits(experts: Experts) -> bool:
-    plain = not isinstance(experts.gate_up, Quantized) and not experts.interleaved
+    plain = not isinstance(experts.gate_up, MXFP4) and not experts.interleaved
     biased = experts.gate_up_bias is not None or experts.down_bias is not None
     return plain and not biased and tiled_gemm.suits(*experts.down.shape[1:])
 
@@ -25,8 +26,11 @@ def mix(
     weights: Float[Array, "tokens k"],
     experts: Experts,
 ) -> Float[Array, "tokens hidden"]:
-    tiles = Tiles.of(chosen, experts.count)
+    gate_up, down = (streamed(weights_only(weight)) for weight in (experts.gate_up, experts.down))
+    # A stage of a packed weight has many inputs, which leaves room for few rows.
+    packed = isinstance(gate_up, Packed) or isinstance(down, Packed)
+    tiles = Tiles.of(chosen, experts.count, tiled_gemm.FEW_ROWS if packed else None)
     shape = (*tiles.tokens.shape, -1)
-    inner = tiled_gemm.matmul(x[tiles.tokens], experts.gate_up, experts.glu, tiles.experts)
-    outputs = tiled_gemm.matmul(inner.reshape(shape), experts.down, experts=tiles.experts)
+    inner = tiled_gemm.matmul(x[tiles.tokens], gate_up, experts.glu, tiles.experts)
+    outputs = tiled_gemm.matmul(inner.reshape(shape), down, experts=tiles.experts)
     return tiles.combine(outputs.reshape(shape), weights)

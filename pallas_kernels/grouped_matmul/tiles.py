@@ -16,7 +16,7 @@ class Tiles(NamedTuple):
     rows: Int[Array, "tokens k"]  # each pair's, counted through all tiles; -1 if it has no expert
 
     @classmethod
-    def of(cls, chosen: Int[Array, "tokens k"], experts: int) -> Self:
+    def of(cls, chosen: Int[Array, "tokens k"], experts: int, most_rows: int | None = None) -> Self:
         pairs, k = chosen.size, chosen.shape[1]
         if len(chosen) == 1:  # its experts all differ, and a sort would be ten more kernels
             real = (chosen >= 0) & (chosen < experts)
@@ -25,6 +25,7 @@ class Tiles(NamedTuple):
 
         # Twice an expert's mean load, so that most experts take one tile and are read once.
         size = next((size for size in _SIZES if size * experts >= 2 * pairs), _SIZES[-1])
+        size = min(size, most_rows or size)
         count = min(pairs, (pairs + experts * (size - 1)) // size)
 
         # A counting sort: a pair's rank is the number of earlier pairs with the same expert.

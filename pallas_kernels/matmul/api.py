@@ -20,7 +20,7 @@ from pallas_kernels.matmul.types import Activation, Weight
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.types import Normed
 from pallas_kernels.norm.xla import sum_partials
-from pallas_kernels.quantized import Quantized, dequantize, weights_only
+from pallas_kernels.quantized import FP8, Quantized, dequantize, weights_only
 
 type Rows = Float[Array, "rows inputs"]
 # A split-K matmul's result. The kernel that reads it adds up the splits at no extra cost.
@@ -106,7 +106,8 @@ def _matmul(
         suits = partial(mosaic.suits, len(x), gated=bool(activation))
         if len(x) < xla.W8A8_ROWS:
             weight = weights_only(weight)
-        if isinstance(weight, Grouped) and (len(x) >= _CONVERT_ONCE_ROWS or not suits(weight)):
+        many = isinstance(weight, Grouped) and len(x) >= _CONVERT_ONCE_ROWS
+        if many or (isinstance(weight, Grouped | FP8) and not suits(weight)):
             # Tied to `x`, or XLA could convert every layer's weights at the start of a step.
             x, packed = lax.optimization_barrier((x, weight))
             weight = dequantize(packed, x.dtype)

@@ -7,9 +7,11 @@ single rows. A lane's copies are waited for in groups, oldest first, and only by
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.card import current_card
@@ -21,6 +23,7 @@ from pallas_kernels.mosaic.internals import CHUNK
 SMEM_BYTES = 96 * 1024
 
 _CHUNKS = STRIP // CHUNK
+_TABLE_CHUNK_BYTES = 16
 
 
 def resident_blocks() -> int:
@@ -71,13 +74,31 @@ def copy_rows(
 
     `locate` gives the source of a row of `target`, and whether to read it or to write zeros. With
     `scales`, the source is FP8, and `widen_fp8` must follow. What is read only `once` is the first
-    to leave L2.
+    to leave L2. A target of one strip may overhang the source's rows, and gets zeros there.
     """
     for row, channel, place in _own_chunks(target, warpgroups):
         index, wanted = locate(row)
+        if target.shape[1] == STRIP:
+            wanted &= column + channel < source.shape[-1]
         internals.cp_async_row(source, index, column + channel, wanted, target, place, once=once)
         if scales is not None:
             internals.cp_async_scale(scales, index, wanted, target, place)
+
+
+def table(rows: int, columns: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    """A buffer for `copy_table` with so many rows at least. Every lane needs a place in it."""
+    at_once = LANES * _TABLE_CHUNK_BYTES // (columns * jnp.dtype(dtype).itemsize)
+    return jax.ShapeDtypeStruct((rows + -rows % at_once, columns), dtype)
+
+
+def copy_table(source: Ref, top: Array, count: Array, left: Array, target: Ref) -> None:
+    """Starts to fill a plain buffer with `count` rows from `top` on, and then with zeros."""
+    (rows, columns), chunk = target.shape, _TABLE_CHUNK_BYTES // target.dtype.itemsize
+    for first in range(0, rows * columns, LANES * chunk):
+        place = first + internals.lane_index() * chunk
+        row, column = div(place, columns), rem(place, columns)
+        origin = top + jnp.minimum(row, count - 1), left + column
+        internals.cp_async_chunk(source, *origin, row < count, target, place)
 
 
 def widen_fp8(buffer: Ref, warpgroups: int) -> None:

@@ -136,8 +136,16 @@ def cp_async_scale(scales: Ref, row: Array, wanted: Array, target: Ref, place: A
     _cp_async([line], scales, jnp.int32(0), row, jnp.where(wanted, 4, 0), target, place)
 
 
-def _cp_async(lines: list[str], *operands: Any) -> None:
-    @plgpu.inline_mgpu(arg_types=(_SOURCE, _SCALAR, _SCALAR, _SCALAR, _TARGET, _SCALAR))
+def cp_async_chunk(
+    source: Ref, row: Array, column: Array, wanted: Array, target: Ref, place: Array
+) -> None:
+    """Copies 16 bytes to a buffer that is not swizzled."""
+    line, size = "cp.async.cg.shared.global [$0], [$1], 16, $2", jnp.where(wanted, 16, 0)
+    _cp_async([line], source, row, column, size, target, place, target_type=plgpu.RefType())
+
+
+def _cp_async(lines: list[str], *operands: Any, target_type: Any = _TARGET) -> None:
+    @plgpu.inline_mgpu(arg_types=(_SOURCE, _SCALAR, _SCALAR, _SCALAR, target_type, _SCALAR))
     def copy(
         _: Any, source: Any, row: Any, column: Any, size: Any, target: Any, place: Any
     ) -> None:

@@ -25,10 +25,16 @@ def copy_rows_at_once(source, locate, target, *, column=0, scales=None, warpgrou
     index, wanted = locate(first + jnp.arange(rows))
     index, wanted = jnp.where(wanted, index, 0), jnp.broadcast_to(wanted, rows)[:, None]
     values = source[...].reshape(-1, source.shape[-1]).at[index].get(mode="fill")
-    values = jax.lax.dynamic_slice_in_dim(values, column, width, axis=1)
+    values = jax.lax.dynamic_slice_in_dim(jnp.pad(values, ((0, 0), (0, width))), column, width, 1)
     if scales is not None:
         values = values.view(jnp.float8_e4m3fn).astype(jnp.float32) * scales[...][index, None]
     target[pl.ds(first, rows)] = jnp.where(wanted, values, 0).astype(target.dtype)
+
+
+def copy_table_at_once(source, top, count, left, target):
+    rows, columns = map(jnp.arange, target.shape)
+    values = source[...].reshape(-1, source.shape[-1])[top + rows[:, None], left + columns]
+    target[...] = jnp.where(rows[:, None] < count, values, jnp.zeros_like(values))
 
 
 def look_up_at_once(keys, position, kind, one_by_one=Keys.row):
@@ -112,6 +118,7 @@ def interpreter(monkeypatch):
     monkeypatch.setattr(internals, "and_or", lambda word, mask, bits: word & mask | bits)
     monkeypatch.setattr(mxfp4, "convert", convert_whole_arrays)
     monkeypatch.setattr(ampere, "copy_rows", copy_rows_at_once)
+    monkeypatch.setattr(ampere, "copy_table", copy_table_at_once)
     monkeypatch.setattr(Keys, "row", look_up_at_once)
     monkeypatch.setattr(ampere, "widen_fp8", lambda buffer, warpgroups: None)
     monkeypatch.setattr(ampere, "as_lhs", lambda x: x)

@@ -13,12 +13,15 @@ from jax.experimental.mosaic.gpu import utils
 
 from kv_layout import Layout
 from pallas_kernels import Backend, paged_attention
+from pallas_kernels.grouped import Levels
 from pallas_kernels.grouped_matmul.api import experts
 from pallas_kernels.matmul.api import matmul, normed_matmul
 from pallas_kernels.norm.types import Normed, Residual
+from pallas_kernels.quantized import FP8
 from pallas_kernels.rope.api import rotate_and_write
 from pallas_kernels.rope.types import Rotation
 from tests.pallas_kernels.cases import Case
+from tests.pallas_kernels.weights import GROUPED
 
 SM80 = Backend.MOSAIC_SM80
 
@@ -49,19 +52,33 @@ def attention(context=70, **heads):
     return function, (qkv, struct(tokens, dim // 2, dtype="f4"), pool, batch)
 
 
-def mlp(rows, hidden, size):
+def packed(kind, *shape):
+    if kind is None:
+        return struct(*shape)
+    if kind == "fp8":
+        return FP8(struct(*shape, dtype=jnp.float8_e4m3fn), struct(*shape[:-1], dtype="f4"))
+    element, group, dtype, others = GROUPED[kind]
+    groups = (*shape[:-1], shape[-1] // group)
+    numbers = {"zeros": struct(*groups, dtype="i1"), "offsets": struct(*groups, dtype="f2")}
+    numbers["row_scales"] = struct(*shape[:-1], dtype="f4")
+    arrays = struct(*shape, dtype="i1"), struct(*groups, dtype=dtype)
+    levels = Levels(*arrays, element=element, **{name: numbers[name] for name in others})
+    return jax.eval_shape(Levels.pack, levels)
+
+
+def mlp(rows, hidden, size, kind=None):
     def function(x, norm, gate_up, down):
         normed = Normed(Residual(x), norm, 1e-6)
         _, _, inner = normed_matmul(normed, gate_up, jax.nn.gelu, backend=SM80)
         return matmul(inner[0], down, backend=SM80)
 
-    weights = struct(hidden), struct(2 * size, hidden), struct(hidden, size)
+    weights = struct(hidden), packed(kind, 2 * size, hidden), packed(kind, hidden, size)
     return function, (struct(rows, hidden), *weights)
 
 
-def mixture(tokens, count, k, hidden, size):
+def mixture(tokens, count, k, hidden, size, kind=None):
     routing = struct(tokens, k, dtype="i4"), struct(tokens, k, dtype="f4")
-    weights = struct(count, 2 * size, hidden), struct(count, hidden, size)
+    weights = packed(kind, count, 2 * size, hidden), packed(kind, count, hidden, size)
     function = partial(experts, glu=jnp.multiply, backend=SM80)
     return function, (struct(tokens, hidden), *routing, *weights)
 
@@ -76,11 +93,11 @@ CASES = {
     "26B and 31B global": partial(attention, dim=512, group=8, kv_heads=4),
     "gpt-oss": partial(attention, dim=64, group=8, kv_heads=8, window=128, sinks=True),
     "Llama 2": partial(attention, dim=128, group=1, kv_heads=32, page=256),
-    "E2B MLP": partial(mlp, 8, 1536, 6144),
+    "E2B MLP, FP8": partial(mlp, 8, 1536, 6144, "fp8"),
     "E4B MLP": partial(mlp, 1, 2560, 10240),
-    "12B MLP": partial(mlp, 16, 3840, 15360),
+    "12B MLP, AWQ": partial(mlp, 16, 3840, 15360, "awq"),
     "26B MLP": partial(mlp, 24, 2816, 2112),
-    "31B MLP": partial(mlp, 32, 5376, 21504),
-    "26B experts, decode": partial(mixture, 1, 128, 8, 2816, 704),
+    "31B MLP, Q4_K": partial(mlp, 32, 5376, 21504, "q4_k"),
+    "26B experts, decode, NVFP4": partial(mixture, 1, 128, 8, 2816, 704, "nvfp4"),
     "26B experts, prefill": partial(mixture, 8192, 128, 8, 2816, 704),
 }

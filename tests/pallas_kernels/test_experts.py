@@ -115,7 +115,7 @@ def test_mosaic_matches_numpy_on_the_gpu(case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", CORE + WIDE[:3], ids=str)
+@pytest.mark.parametrize("case", [case for case in CORE + WIDE if not case.like_gpt_oss], ids=str)
 def test_sm80_matches_numpy_on_the_gpu(case, as_for_ampere):
     check(case, Backend.MOSAIC_SM80)
 

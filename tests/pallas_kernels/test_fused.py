@@ -54,7 +54,7 @@ def run(function, backend, *args, **static):
     ("rows", "inputs", "outputs"),
     [(8, 128, 64), (32, 4096, 128), (8, 896, 192), (16, 2880, 64), (1, 6144, 128), (1, 64, 64)],
 )
-@EVERY_WAY
+@SM80_ON_THE_GPU_TOO
 def test_matmul_partial_sums_add_up_to_the_product(backend, normal, rows, inputs, outputs):
     x, weight = normal(rows, inputs), normal(outputs, inputs)
     assert_rows_close(f32(run(matmul, backend, x, weight)).sum(0), f32(x) @ f32(weight).T, 4e-3)
@@ -76,6 +76,7 @@ def test_gated_matmul_multiplies_by_the_second_half_or_by_given_factors(backend,
 
 
 @pytest.mark.parametrize("rows", [1, 5, 140])
+@SM80_ON_THE_GPU_TOO
 def test_the_matmuls_take_fp8_weights_at_any_number_of_rows(backend, normal, rows):
     weight, dense = random_weight("fp8", (128, 384), np.random.default_rng(0))
     x, factors = normal(rows, 384), normal(rows, 256)

@@ -65,11 +65,17 @@ CASES = [
 ]
 
 
-@ON_HOPPER
+@ways("interpreter", "gpu", "sm80-gpu")
 @pytest.mark.parametrize(("kind", "rows", "inputs"), CASES)
 def test_the_kernels_convert_each_format(backend, kind, rows, inputs):
     x, weight, dense = operands(kind, rows, inputs, 64)
     assert_rows_close(f32(run(matmul, backend, x, weight)).sum(0), f32(x) @ dense.T, 4e-3)
+
+
+def test_sm80_ends_a_block_that_is_not_whole_with_zeros(interpreter):
+    x, weight, dense = operands("nvfp4", 1, 320, 64)
+    out = run(matmul, Backend.MOSAIC_SM80, x, weight)
+    assert_rows_close(f32(out).sum(0), f32(x) @ dense.T, 4e-3)
 
 
 @ON_HOPPER

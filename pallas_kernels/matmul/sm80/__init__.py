@@ -1,21 +1,29 @@
 """Dense matmuls of few rows, on `mma` and `cp.async`. More rows go to XLA."""
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from pallas_kernels.grouped import Grouped
 from pallas_kernels.matmul.sm80 import tiled_gemm
+from pallas_kernels.matmul.sm80.tiled_gemm import FEW_ROWS, ROWS
+from pallas_kernels.matmul.sm80.weights import streamed
 from pallas_kernels.matmul.types import Activation, Weight
-from pallas_kernels.quantized import Quantized
+from pallas_kernels.quantized import FP8, Quantized
+
+_QUANTIZED_ROWS = 160  # up to a decode step's, since XLA would convert the whole weight first
 
 
 def padded_rows(rows: int) -> int:
-    return rows + -rows % tiled_gemm.ROWS if rows > 1 else rows
+    return rows + -rows % ROWS if rows > 1 else rows
 
 
 def suits(rows: int, weight: Weight, *, gated: bool) -> bool:
-    few = rows <= tiled_gemm.FEW_ROWS and rows == padded_rows(rows)
-    outputs, inputs = weight.shape[0] // (1 + gated), weight.shape[1]
-    return few and not isinstance(weight, Quantized) and tiled_gemm.suits(outputs, inputs)
+    if isinstance(weight, FP8 | Grouped):
+        few = rows <= _QUANTIZED_ROWS
+    else:
+        few = rows <= FEW_ROWS and rows == padded_rows(rows) and not isinstance(weight, Quantized)
+    return few and tiled_gemm.suits(weight.shape[0] // (1 + gated), weight.shape[1])
 
 
 def fuses(rows: int, weight: Weight, *, gated: bool) -> bool:
@@ -27,5 +35,7 @@ def matmul(
     x: Float[Array, "rows inputs"], weight: Weight, activation: Activation | None
 ) -> Float[Array, "splits rows outputs"]:
     """With an activation, `weight` is a gate on top of an up, and the result has one split."""
+    rows = min(padded_rows(len(x)), FEW_ROWS)
+    tiles = jnp.pad(x, ((0, -len(x) % rows), (0, 0))).reshape(-1, rows, x.shape[1])
     combine = activation and (lambda gate, up: activation(gate) * up)
-    return tiled_gemm.matmul(x[None], weight[None], combine)
+    return tiled_gemm.matmul(tiles, streamed(weight), combine)[:, : len(x)]  # type: ignore[arg-type]
