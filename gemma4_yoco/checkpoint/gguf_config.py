@@ -13,6 +13,7 @@ from gemma4_yoco.checkpoint.hf_config.attention import GLOBAL, SLIDING
 from gemma4_yoco.checkpoint.safetensors_files import Tensor
 from gemma4_yoco.errors import CheckpointError
 
+_ARCHITECTURES = ("gemma4", "gemma4-assistant", "llama")
 _UNROTATED = 1e20  # llama.cpp divides the frequency of a channel that RoPE leaves alone by 1e30
 _GEMMA_STOPS = ("<eos>", "<turn|>", "<|tool_response>")
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
@@ -23,8 +24,8 @@ def config_of(header: Header, read_small: Callable[[Tensor], bytes]) -> dict[str
     key = "general.architecture"
     if (architecture := header.metadata.text(key)) == "clip":
         header.metadata.refuse(key, "is an mmproj file's, with towers alone; give the model's file")
-    if architecture not in ("gemma4", "llama"):
-        header.metadata.refuse(key, "is not supported in GGUF (only gemma4 or llama)")
+    if architecture not in _ARCHITECTURES:
+        header.metadata.refuse(key, f"is not supported in GGUF (only {', '.join(_ARCHITECTURES)})")
     if (table := header.tensors.get("token_embd.weight")) is None:
         raise CheckpointError(f"{header.metadata.file}: tensor 'token_embd.weight' is missing")
     fields = _under(header.metadata, f"{architecture}.")
@@ -41,7 +42,11 @@ def config_of(header: Header, read_small: Callable[[Tensor], bytes]) -> dict[str
     }
     if architecture == "llama":
         return config | _llama(fields, header)
-    return config | _gemma4(fields, header, read_small)
+    config |= _gemma4(fields, header, read_small)
+    if architecture == "gemma4":
+        return config
+    target = fields.integer("embedding_length_out")
+    return {"model_type": "gemma4_assistant", "backbone_hidden_size": target, "text_config": config}
 
 
 def generation_of(header: Header) -> dict[str, Any]:

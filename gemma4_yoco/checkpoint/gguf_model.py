@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -74,8 +74,10 @@ class GGUFModel:
         return [tensor for file in self.files for tensor in read_header(file).tensors.values()]
 
 
-def choose_file(source: str, names: Iterable[str], quant: str | None) -> str | None:
+def choose_file(source: str, names: Collection[str], quant: str | None) -> str | None:
     """The model's file whose name has `quant`, or the only one. None if there are no GGUF files."""
+    if quant in names:
+        return quant
     models = sorted(
         {_splits(n)[0] for n in names if n.endswith(".gguf") and not _NO_MODEL.search(n)}
     )

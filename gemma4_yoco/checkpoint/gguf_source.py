@@ -17,7 +17,10 @@ from gemma4_yoco.models.config import AttentionConfig, ModelConfig, StoredFormat
 from gemma4_yoco.models.weight_spec import Part
 
 ROPE_FACTORS = "rope_freqs.weight"  # belongs to the config
+# An assistant's clusters of tokens. A header does not say how many to score, so all tokens are.
+_UNUSED = (ROPE_FACTORS, "masked_embd_centroids.weight", "masked_embd_ordering.weight")
 _NAMES = {
+    **{f"nextn.{side}_projection": f"{side}_projection" for side in ("pre", "post")},
     "token_embd": "embed_tokens",
     "output": "lm_head",
     "output_norm": "norm",
@@ -62,7 +65,7 @@ class GGUFSource:
     @classmethod
     def match(cls, name: str, config: ModelConfig, listed: Iterable[Tensor]) -> Self:
         """Checks every tensor's name, shape and type, and reads none."""
-        weights = [tensor for tensor in listed if tensor.name != ROPE_FACTORS]
+        weights = [tensor for tensor in listed if tensor.name not in _UNUSED]
         for tensor in weights:
             if tensor.dtype not in (*FLOATS, *TYPES):
                 raise CheckpointError(
@@ -115,7 +118,7 @@ class GGUFSource:
 def _renamed(name: str, modules: Mapping[str, str]) -> str:
     """An unknown name stays as it is, and is then refused."""
     if (found := _IN_LAYER.fullmatch(name)) is None:
-        module, _, kind = name.partition(".")
+        module, _, kind = name.rpartition(".")
         return f"{_NAMES[module]}.{kind}" if module in _NAMES else name
     layer, whole, module, kind = found.groups()
     if whole in _PARAMETERS:

@@ -234,7 +234,7 @@ def _in_folder(name: str, folder: Path, quant: str, snapshot: Snapshot | None) -
     config = folder / "config.json"
     if not quant and (os.path.lexists(config) or os.path.lexists(folder / ADAPTER_CONFIG)):
         return config
-    local = (file.relative_to(folder).as_posix() for file in folder.glob("*.gguf"))
+    local = [file.name for file in folder.glob("*.gguf")]
     chosen = choose_file(name, snapshot.names() if snapshot else local, quant or None)
     return config if chosen is None else GGUFModel.open(folder, chosen, snapshot)
 

@@ -33,6 +33,7 @@ from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.models.decoder import Decoder
 from gemma4_yoco.models.registry import packed_specs, unpacked_model, weight_specs
 from gemma4_yoco.models.weight_spec import WeightSpec
+from gemma4_yoco.runtime import sharding
 from gemma4_yoco.sampling.params import GenerationDefaults
 
 
@@ -74,6 +75,9 @@ class Checkpoint:
         """The model or a part, on the mesh or the default device. Checks all weights first."""
         weights = self.weights()
         config = replace(part or self.config, stored_formats=weights.config.stored_formats)
+        partition.check_divides(
+            config, sharding.size_of(mesh)
+        )  # by what the files turned out to be
         abstract, structure = jax.tree.flatten(unpacked_model(config))
         fill = partial(weights.fill, dtype=jnp.dtype(dtype))
         pending = self.track("Loading weights", abstract)

@@ -32,10 +32,15 @@ def write(
     **options: Any,
 ) -> dict[str, np.ndarray]:
     """`type_of` gives a matrix's type by its GGUF name. Returns Gemma's tensors, dequantised."""
+    target = config.get("backbone_hidden_size")  # of an assistant, which the package does not know
+    config = config.get("text_config", config)
     config = {"head_dim": config["hidden_size"] // config["num_attention_heads"], **config}
     is_llama = config["model_type"] == "llama"
     architecture = gguf.MODEL_ARCH.LLAMA if is_llama else gguf.MODEL_ARCH.GEMMA4
-    writer = gguf.GGUFWriter(file, gguf.MODEL_ARCH_NAMES[architecture], **options)
+    name = gguf.MODEL_ARCH_NAMES[architecture] + ("-assistant" if target else "")
+    writer = gguf.GGUFWriter(file, name, **options)
+    if target:
+        writer.add_embedding_length_out(target)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -67,6 +72,8 @@ def write(
 def _renamed(name: str, names: gguf.TensorNameMap) -> str:
     if (layer := re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)) and layer[2] in _SCALES:
         return f"blk.{layer[1]}.{_SCALES[layer[2]]}"
+    if name.startswith(("pre_projection", "post_projection")):
+        return f"nextn.{name}"
     return f"{names[name.removesuffix('.weight')]}.weight"
 
 
@@ -88,7 +95,7 @@ def _describe_gemma(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
     writer.add_embedding_length_per_layer_input(config["hidden_size_per_layer_input"])
     writer.add_sliding_window(config["sliding_window"])
     writer.add_sliding_window_pattern([kind[0] == "s" for kind in config["layer_types"]])
-    writer.add_final_logit_softcapping(config["final_logit_softcapping"])
+    writer.add_final_logit_softcapping(config["final_logit_softcapping"] or 0.0)
     for what in ("key_length", "value_length", "rope_dimension_count"):
         getattr(writer, f"add_{what}")(each[-1]["head_dim"])
         getattr(writer, f"add_{what}_swa")(config["head_dim"])

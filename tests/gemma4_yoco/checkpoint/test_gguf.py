@@ -17,6 +17,7 @@ from gemma4_yoco.checkpoint.gguf_types import TYPES
 from gemma4_yoco.errors import CheckpointError
 from gemma4_yoco.models.registry import format_names
 from gemma4_yoco.models.weight_formats import common
+from gemma4_yoco.speculative.drafter import check_draft
 from gemma4_yoco.text.load import load_tokenizer
 from pallas_kernels.quantized import dequantize
 from scripts.tools.write_gguf import write
@@ -52,6 +53,27 @@ def test_log_probabilities_are_transformers_on_the_dequantised_weights(name, hel
 @pytest.mark.parametrize("name", ["gemma4-e2b-like", "gemma4-26b-like", "llama"])
 def test_an_unquantised_file_is_the_same_model_as_its_source(tmp_path, name):
     assert_same_weights(load(as_gguf(tmp_path / "model.gguf", name)), load(GOLDENS / name))
+
+
+def test_an_assistant_loads_packed_and_is_no_model_of_its_own(tmp_path):
+    source, file = GOLDENS / "small-gemma4-assistant", tmp_path / "mtp-small.gguf"
+    config, tensors = (
+        json.loads((source / "config.json").read_text()),
+        load_file(source / "model.safetensors"),
+    )
+    held = write(
+        file, config, {k: v for k, v in tensors.items() if "masked" not in k}, lambda _: "Q8_0"
+    )
+    ours, theirs = (open_checkpoint(x, assistant=True) for x in (f"{tmp_path}:{file.name}", source))
+    assert check_draft(open_checkpoint(GOLDENS / "small-gemma4").config, ours.config, 4) == 4
+    assert [x.attention.rope for x in ours.config.layers] == [
+        x.attention.rope for x in theirs.config.layers
+    ]
+    weights, name = ours.weights(), "pre_projection.weight"
+    packed = weights.fill(weights.tensors[name], np.dtype("f4"))
+    np.testing.assert_array_equal(jax.jit(dequantize, static_argnums=1)(packed, "f4"), held[name])
+    with pytest.raises(CheckpointError, match="cannot run alone"):
+        open_checkpoint(file)
 
 
 def test_a_model_may_be_split_into_files(tmp_path):
@@ -95,6 +117,7 @@ def test_tensors_of_different_types_are_joined_in_a_format_that_holds_both():
     assert errors.max() < 5e-4
 
 
+@pytest.mark.slow
 def test_gemmas_tokenizer_template_and_stops_come_from_the_file(shared_data, tmp_path):
     published = shared_data / "checkpoints" / "gemma-4-E2B-it"
     for name in ("chat_template.jinja", "tokenizer_config.json"):
