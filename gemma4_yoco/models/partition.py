@@ -66,7 +66,7 @@ def _misfits(config: ModelConfig, devices: int) -> Iterator[str]:
         counts.append((layer.mlp_size, "channels of an MLP"))
     counts += [(config.experts.count, "experts")] if config.experts else []
     counts.append((config.vocab_size, "tokens of the vocabulary"))
-    for spec in packed_specs(config) if config.quantized else ():
+    for spec in packed_specs(config):
         if spec.format and spec.shard_spec and spec.shard_spec.axis:
             size = spec.format.alignment
             counts.append((spec.shape[1] // size, f"groups of {size} in {spec.parts[0].name}"))

@@ -75,7 +75,8 @@ def _format(
 @cache
 def packed_specs(config: ModelConfig) -> tuple[WeightSpec, ...]:
     """The weights that are packed on the device."""
-    return tuple(spec for spec in jax.tree.leaves(unpacked_model(config)) if spec.format)
+    specs = jax.tree.leaves(unpacked_model(config)) if config.quantized else ()
+    return tuple(spec for spec in specs if spec.format)
 
 
 def format_names(config: ModelConfig) -> str | None:

@@ -164,6 +164,7 @@ def capped(row: Capped, args: argparse.Namespace, _: Connection) -> float:
 
     settings: dict[str, Any] = {"quantization": "int4", "embedding_quantization": row.tables}
     if not args.tiny:
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"  # one region, as a user has it
         query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
         mebibytes = int(subprocess.check_output(query, text=True).split()[0])
         settings["gpu_memory_utilization"] = row.gibibytes * 1024 / mebibytes
