@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from gemma4_yoco.checkpoint.loader import load
     from gemma4_yoco.checkpoint.save import save
     from gemma4_yoco.functional.api import decode, generate, init_cache, prefill
+    from gemma4_yoco.functional.media import embed
     from gemma4_yoco.functional.training import logprobs
     from gemma4_yoco.llm import LLM
     from gemma4_yoco.models.named_weights import state_dict, with_weights
@@ -21,6 +22,7 @@ __all__ = [
     "InputError",
     "SamplingParams",
     "decode",
+    "embed",
     "generate",
     "init_cache",
     "load",
@@ -34,6 +36,7 @@ __all__ = [
 
 _HOMES = {
     "LLM": "llm",
+    "embed": "functional.media",
     "load": "checkpoint.loader",
     "load_draft": "speculative.drafter",
     "logprobs": "functional.training",

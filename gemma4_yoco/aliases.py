@@ -124,9 +124,12 @@ def _generation_config(value: Any, _: Settings) -> Reading:
 
 
 def _hf_overrides(value: Any, _: Settings) -> Reading:
-    if not all(str(key).startswith(("vision", "audio", "video")) for key in _object(value)):
+    """vLLM's recipe raises the image budget there too, beside `mm_processor_kwargs`."""
+    fields = _object(value)
+    vision = _object(fields.pop("vision_config", None))
+    if (fields | vision).keys() - {"default_output_length", "vision_soft_tokens_per_image"}:
         raise Refusal("edit config.json in a copy of the checkpoint")
-    return Reading({}, f"is not needed: {_TEXT_ONLY}")
+    return Reading({}, "is not needed: `mm_processor_kwargs` sets the image budget")
 
 
 def _speculative_config(value: Any, _: Settings) -> Reading:
@@ -196,8 +199,6 @@ def _table(rows: dict[str, Rule]) -> Table:
     return {name: rule for names, rule in rows.items() for name in names.split()}
 
 
-_TEXT_ONLY = "the engine is text-only, and refuses images, audio and video"
-
 ENGINE = _table(
     {
         # Translated.
@@ -224,6 +225,8 @@ ENGINE = _table(
         "speculative_num_steps": means("num_draft_tokens", _count),
         "speculative_num_draft_tokens": Rule(_verified_tokens),
         "lora_modules lora_paths": means("lora_modules", _lora_modules),
+        "limit_mm_per_prompt": means("limit_mm_per_prompt", _object_or_none),
+        "mm_processor_kwargs": means("mm_processor_kwargs", _object_or_none),
         # Taken, with a note.
         "enable_lora": unneeded("`lora_modules` is enough", switch=True),
         "max_loras max_cpu_loras max_loras_per_batch max_lora_rank": unneeded(
@@ -246,10 +249,10 @@ ENGINE = _table(
         "ep ep_size moe_a2a_backend": unneeded("`tensor_parallel` divides experts too"),
         "distributed_executor_backend": unneeded("one process drives every device"),
         "swap_space": unneeded("a preempted sequence is computed again"),
-        "limit_mm_per_prompt mm_processor_kwargs mm_processor_cache_gb": unneeded(_TEXT_ONLY),
-        "language_model_only disable_chunked_mm_input": unneeded(_TEXT_ONLY, switch=True),
-        "allowed_local_media_path mm_encoder_tp_mode": unneeded(_TEXT_ONLY),
-        "skip_mm_profiling": unneeded(_TEXT_ONLY, switch=True),
+        "mm_processor_cache_gb": unneeded("the prefix cache keeps what comes of an image"),
+        "disable_chunked_mm_input": unneeded("an image that fits a step is never cut", switch=True),
+        "mm_encoder_tp_mode": unneeded("every device runs the whole tower"),
+        "skip_mm_profiling": unneeded("nothing is profiled", switch=True),
         "hf_overrides": Rule(_hf_overrides),
         "uvicorn_log_level log_level": unneeded("only warnings and errors are logged"),
         "disable_log_stats disable_log_requests": unneeded("neither is logged", switch=True),
@@ -309,7 +312,6 @@ GENERATE = _table(
         "lora_request": Rule(_lora_request),
         "priority": refused("prompts start in the order in which they are given"),
         "tokenization_kwargs": refused("tokenise the prompts yourself, and give their ids", {}),
-        "mm_processor_kwargs": ENGINE["mm_processor_kwargs"],
     }
 )
 

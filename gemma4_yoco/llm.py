@@ -27,12 +27,15 @@ from gemma4_yoco.engine.output import Completion
 from gemma4_yoco.engine.prefix_file import Identity, read_prefix, write_prefix
 from gemma4_yoco.engine.tasks import CaptureTask, PredictTask, RowsTask, ScoreTask
 from gemma4_yoco.errors import PromptError, SettingError
+from gemma4_yoco.media.config import TowerConfig
 from gemma4_yoco.models.model import Model, check_loaded
 from gemma4_yoco.models.partition import as_loaded
+from gemma4_yoco.models.towers.tower import Tower, takes_cudnn
 from gemma4_yoco.runtime.compilation import use_persistent_cache
 from gemma4_yoco.sampling.params import SamplingParams
 from gemma4_yoco.sampling.validation import integer, token_ids
 from gemma4_yoco.text import Message
+from kv_layout.prefix import whole_pages
 
 type OnePrompt = str | Sequence[int] | Int[np.ndarray, " n"] | Mapping[str, Any] | Prompt
 type Prompts = OnePrompt | Iterable[OnePrompt]
@@ -80,6 +83,11 @@ class LLM:
         default_chat_template_kwargs: Mapping[str, Any] | None = None,
         override_generation_config: Mapping[str, Any] | None = None,
         lora_modules: Mapping[str, str | os.PathLike[str]] | None = None,
+        language_model_only: bool = False,
+        limit_mm_per_prompt: Mapping[str, int] | None = None,
+        mm_processor_kwargs: Mapping[str, int] | None = None,
+        allowed_media_domains: Sequence[str] | None = None,
+        allowed_local_media_path: str | os.PathLike[str] | None = None,
     ) -> None:
         settings = {
             name: value for name, value in locals().items() if name not in ("self", "model")
@@ -88,7 +96,7 @@ class LLM:
             config = resolve(EngineArgs(model.config.args.model, **settings), sharing=model.model)
             own = (chat_template, default_chat_template_kwargs, override_generation_config)
             inputs = model.inputs if all(x is None for x in own) else InputProcessor.of(config)
-            self._start(config, inputs, model.model, model._fingerprint)
+            self._start(config, inputs, model.model, model._fingerprint, model._load_tower)
         elif isinstance(model, Model):
             config = resolve(EngineArgs(checkpoint_of(model).name, **settings), sharing=model)
             with jax.set_mesh(None):
@@ -123,12 +131,13 @@ class LLM:
         *,
         on_text: OnText | None = None,
         lora: Loras = None,
+        mm_processor_kwargs: Mapping[str, int] | None = None,
     ) -> list[Completion]:
         """A completion for each prompt, in order. `on_text(index, delta)` gets text as it comes.
 
         A completion ends at `max_tokens` or `max_model_len`, whichever comes first.
         """
-        checked = self.inputs.prompts(prompts, room=1, lora=lora)
+        checked = self.inputs.prompts(prompts, 1, lora, mm_processor_kwargs)
         if on_text is not None and not callable(on_text):
             raise SettingError("on_text must be a function of a prompt's index and a delta")
         params = self.inputs.params(sampling_params, len(checked), streamed=on_text is not None)
@@ -142,6 +151,7 @@ class LLM:
         *,
         on_text: OnText | None = None,
         lora: Loras = None,
+        mm_processor_kwargs: Mapping[str, int] | None = None,
         **template_variables: Any,
     ) -> list[Completion]:
         """The answer to one conversation, or to each of a list of them."""
@@ -149,7 +159,8 @@ class LLM:
             isinstance(item, list | tuple) for item in messages
         )
         conversations: Any = messages if several else [messages]
-        prompts = [self.inputs.chat(each, **template_variables) for each in conversations]
+        prompt_of = partial(self.inputs.chat, mm_processor_kwargs=mm_processor_kwargs)
+        prompts = [prompt_of(each, **template_variables) for each in conversations]
         return self.generate(prompts, sampling_params, on_text=on_text, lora=lora)
 
     def score(
@@ -217,14 +228,18 @@ class LLM:
         self, prompt: OnePrompt, path: str | os.PathLike[str], *, lora: str | None = None
     ) -> int:
         """Writes a prompt's pages to a file. Returns how many tokens they hold."""
-        checked, size = self.inputs.prompt(prompt), self.config.geometry.page_size
+        [checked] = self.inputs.prompts([self.inputs.prompt(prompt)], lora=lora)
+        size = self.config.geometry.page_size
         if checked.cache_salt is not None:
             raise PromptError("a saved prefix is for every prompt, and so takes no cache_salt")
         # A prompt's last token is always computed, for its logits.
-        if not (count := (len(checked) - 1) // size * size):
-            raise PromptError(f"a prefix to save needs more than a page's {size} tokens")
+        if not (count := whole_pages(len(checked) - 1, size, checked.media)):
+            after = ", after any image" if checked.media else ""
+            raise PromptError(f"a prefix to save needs more than a page's {size} tokens{after}")
         file, identity = _path(path), self.page_identity(lora)
-        prefix = kv_transfer.export_prefix(self.engine, checked.token_ids[:count], lora)
+        prefix = kv_transfer.export_prefix(
+            self.engine, checked.token_ids[:count], lora, checked.media
+        )
         write_prefix(file, prefix, identity)
         return count
 
@@ -250,6 +265,7 @@ class LLM:
         inputs: InputProcessor,
         model: Model,
         fingerprint: Callable[[], str],
+        load_tower: Callable[[TowerConfig], Tower] | None = None,
     ) -> None:
         config.check()
         use_persistent_cache()
@@ -257,10 +273,15 @@ class LLM:
         with jax.set_mesh(None):
             parts = model, drafting.load(model), config.geometry, limits, config.backend
             runner = ModelRunner(*parts, config.args.fast_prefill, adapters.read(config.dtype))
-        self.model, self._fingerprint = model, fingerprint
+        self.model, self._fingerprint, self._load_tower = model, fingerprint, load_tower
+        if media := config.towers.config:
+            load = partial(config.towers.load, dtype=config.dtype, mesh=config.mesh)
+            self._load_tower = load_tower or cache(load)
+            cudnn = takes_cudnn(config.dtype, config.args.attention)
+            runner.add_towers(self._load_tower, media.pad_id, cudnn)
         self._lora_fingerprints = {n: own.fingerprinter() for n, own in adapters.by_name.items()}
         self.config = config
-        self.inputs = replace(inputs.up_to(limits.max_model_len), loras=limits.loras)
+        self.inputs = inputs.up_to(limits.max_model_len).for_engine(config)
         self.engine = Engine(runner, config.kept_geometry, limits, config.args.progress)
         self._task = GenerateTask(runner)
 
@@ -285,6 +306,7 @@ class LLM:
             if first < len(prompt):
                 sequences.append(sequence.Sequence(prompt.token_ids, first, len(prompt), index))
                 sequences[-1].cache_salt, sequences[-1].lora = prompt.cache_salt, prompt.lora
+                sequences[-1].media = prompt.media
         none = np.zeros((0, *row_shape), np.float32)
         max_rows = max(memory.STEP_OUTPUT_BYTES // (4 * int(np.prod(row_shape))), 1)
         self.engine.run(sequences, task, max_rows=max_rows)

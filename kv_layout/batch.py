@@ -5,7 +5,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 NO_PAGE = -1
 
@@ -56,6 +56,9 @@ class Batch:
     and its image's last within an image. It never decreases within a sequence, and is below the
     context length. It applies only to pools with a window, which still counts back from the
     token's own position. None means causal.
+
+    `embeddings` is the decoder's input, if it is not simply that of the tokens' ids. Kernels don't
+    read it either.
     """
 
     tokens: Int[Array, " tokens"]
@@ -66,6 +69,7 @@ class Batch:
     decoding: int = field(default=0, metadata={"static": True})
     lora_ids: Int[Array, " seqs"] | None = None
     horizons: Int[Array, " tokens"] | None = None
+    embeddings: Float[Array, "tokens hidden"] | None = None
 
     @property
     def num_tokens(self) -> int:
@@ -99,11 +103,14 @@ class Batch:
             return None, self
 
         prompts = self._part(self.tokens, count, self.num_seqs, self.max_query_len)
-        return self.first(count), replace(prompts, horizons=self.horizons)
+        return self.first(count), replace(
+            prompts, horizons=self.horizons, embeddings=self.embeddings
+        )
 
     def first(self, count: int) -> "Batch":
         """The batch of the first `count` sequences. Each must own one token at most."""
-        return self._part(self.tokens[:count], 0, count, 1)
+        embeddings = None if self.embeddings is None else self.embeddings[:count]
+        return replace(self._part(self.tokens[:count], 0, count, 1), embeddings=embeddings)
 
     def _part(self, tokens: Array, first: int, stop: int, max_query_len: int) -> "Batch":
         tables = {name: table[first:stop] for name, table in self.page_tables.items()}
@@ -131,4 +138,5 @@ class Batch:
             max_query_len=rows.max_count,
             lora_ids=None if self.lora_ids is None else self.lora_ids[rows.sequences],
             horizons=None if self.horizons is None or rows.max_count == 1 else self.horizons[index],
+            embeddings=None if self.embeddings is None else self.embeddings[index],
         )

@@ -7,11 +7,17 @@ the next token needs:
     global      pages 0 to n
     sliding     the pages of the window that ends there
     recurrent   a snapshot of the state, under page n's key
+
+Images and audio all have the same token ids, so the key of the page where one starts takes its
+digest too. The page where it ends is shared with the text that follows, which differs from one
+question to the next. So a copy of that page is kept under a key of its own, as the span's tail, and
+a sequence can resume exactly at the span's end.
 """
 
 import hashlib
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 from jaxtyping import Int
@@ -25,7 +31,26 @@ from kv_layout.page_pool import Key
 type Tokens = Int[np.ndarray, " tokens"]
 
 # A chat's next turn may leave out the last few tokens of a prompt, such as an empty thought.
-_TAIL = 8
+_LAST_FEW = 8
+
+
+@dataclass(frozen=True)
+class Span:
+    """The tokens `start:stop` stand for an image or a clip, whose content has this digest."""
+
+    start: int
+    stop: int
+    digest: bytes
+    two_way: bool  # its tokens attend to its later ones, so no chunk or hit may end within it
+
+
+def whole_pages(length: int, page_size: int, spans: Sequence[Span]) -> int:
+    """The most of `length` tokens that fill whole pages, and do not end within a two-way span."""
+    length -= length % page_size
+    for span in reversed(spans):
+        if span.two_way and span.start < length < span.stop:
+            length = span.start - span.start % page_size
+    return length
 
 
 @dataclass
@@ -33,8 +58,12 @@ class _Trail:
     """A sequence's prefixes, counted in pages."""
 
     root: Key  # stands before the first page's key
+    spans: Sequence[Span] = ()
     keys: list[Key] = field(default_factory=list)
     hit: int = 0
+    hit_tokens: int = 0
+    tail: Key | None = None  # of those beyond `hit` pages, if the hit ends with a span
+    ends: list[int] = field(default_factory=list)  # of the spans whose tails are yet to be kept
     published: int = 0
     # Where others are likely to resume: at the hit, where it parts from all known prompts, and at
     # the end of its own, with and without its tail. State is snapshotted there, and those windows
@@ -52,6 +81,14 @@ class Reservation:
 
 def _root(salt: str | None, lora: str | None) -> Key:
     return hashlib.sha256(ascii((salt, lora)).encode()).digest()
+
+
+def _key(before: Key, data: bytes, start: int, spans: Sequence[Span]) -> Key:
+    """For a page or a tail, whose tokens begin at `start` and are `data`."""
+    for span in spans:
+        if start <= span.start < start + len(data) // 4:
+            before = hashlib.sha256(before + span.digest + b"%d" % span.start).digest()
+    return hashlib.sha256(before + data).digest()
 
 
 class PrefixAllocator(Allocator):
@@ -75,22 +112,31 @@ class PrefixAllocator(Allocator):
         self._trails: dict[Hashable, _Trail] = {}
 
     def match(
-        self, sequence: Hashable, tokens: Tokens, salt: str | None = None, lora: str | None = None
+        self,
+        sequence: Hashable,
+        tokens: Tokens,
+        salt: str | None = None,
+        lora: str | None = None,
+        spans: Sequence[Span] = (),
     ) -> int:
         """How many of these tokens need not be computed. It takes no page.
 
-        Only sequences with the same `salt` and the same adapter, `lora`, share pages.
+        Only sequences with the same `salt` and the same adapter, `lora`, share pages. `spans`
+        are in order.
         """
-        trail = self._trails.setdefault(sequence, _Trail(_root(salt, lora)))
-        keys = self._keys(trail, tokens)
-        whole = len(tokens) // self.geometry.page_size
+        trail = self._trails.setdefault(sequence, _Trail(_root(salt, lora), spans))
+        keys, size = self._keys(trail, tokens), self.geometry.page_size
+        whole = len(tokens) // size
         unknown = (n for n in range(whole) if not all(self._has(g, keys[n]) for g in self._globals))
-        hit = known = next(unknown, whole)
-        while hit and (gap := self._last_gap(keys, hit)) is not None:
-            hit = gap
-        body = max((len(tokens) - _TAIL) // self.geometry.page_size, hit)
-        trail.hit, trail.marks = hit, tuple(sorted({hit, known, body, whole}))
-        return hit * self.geometry.page_size
+        known, ends = next(unknown, whole), self._tail_ends(spans)
+        count = self._longest_hit(trail, tokens, known, ends)
+        hit, body = count // size, max(len(tokens) - _LAST_FEW, count) // size
+        last_span = [end // size for end in ends[-1:] if end <= len(tokens)]
+        trail.hit, trail.marks = hit, tuple(sorted({hit, known, body, whole, *last_span}))
+        trail.hit_tokens = count
+        trail.tail = self._tail_key(trail, tokens, count) if count % size else None
+        trail.ends = [end for end in ends if end > count]
+        return count
 
     def is_being_computed(self, sequence: Hashable, tokens: int, by: Iterable[Hashable]) -> bool:
         """Whether a sequence in `by` is still computing the `tokens` that follow this one's hit.
@@ -115,7 +161,7 @@ class PrefixAllocator(Allocator):
         """Gives a sequence the pages of its prefix hit. The pools must have room for them."""
         trail = self._trails[sequence]
         trail.published, held = trail.hit, self._held.setdefault(sequence, self._nothing())
-        if not trail.hit:
+        if not (trail.hit or trail.tail):
             return
         # Taking pages may push blocks out of the host tier, so everything is secured first.
         found = {name: self._secure(name, self._needed_keys(name, trail)) for name in held}
@@ -128,13 +174,14 @@ class PrefixAllocator(Allocator):
             for key, page in zip(absent, fresh, strict=True):
                 page_pool.publish(page, key)
             pages = [page_pool.find(key) or 0 for key in places]
-            if name in self._states:
-                page_pool.release(pages)  # a state changes as it goes on, so it goes on in a copy
-                holding.append(self._take(name, 1))
-                self._transfers.append(Move(name, pages[0], int(holding.row[0])))
-            else:
-                holding.first = holding.stop = trail.hit - len(pages)
-                holding.append(pages)
+            if name not in self._states:
+                holding.first = holding.stop = self._needed(name, trail.hit).start
+            if name in self._states or trail.tail:  # the last one will change, so it takes a copy
+                page_pool.release([source := pages.pop()])
+                pages += self._take(name, 1)
+                self._transfers.append(Move(name, source, pages[-1]))
+            holding.append(pages)
+        self.trim(sequence, trail.hit_tokens)
 
     def chunk_end(self, sequence: Hashable, start: int, stop: int) -> int:
         """Where a chunk of tokens `start:stop` should end, so that the state there is kept."""
@@ -147,6 +194,10 @@ class PrefixAllocator(Allocator):
     def publish(self, sequence: Hashable, tokens: Tokens, fed: int) -> None:
         """Puts the whole pages of a sequence's first `fed` tokens in the cache."""
         trail, size = self._trails[sequence], self.geometry.page_size
+        while trail.ends and trail.ends[0] <= fed:
+            key = self._tail_key(trail, tokens, end := trail.ends.pop(0))
+            for name, holding in self._held[sequence].items():
+                self._snapshot(name, int(holding.row[end // size % len(holding.row)]), key, True)
         if (whole := min(len(tokens), fed) // size) <= trail.published:
             return
         keys = self._keys(trail, tokens)
@@ -160,9 +211,15 @@ class PrefixAllocator(Allocator):
                 self._snapshot(name, int(holding.row[0]), keys[whole - 1], whole in trail.marks)
         trail.published = whole
 
-    def adopt(self, sequence: Hashable, tokens: Tokens, lora: str | None = None) -> None:
+    def adopt(
+        self,
+        sequence: Hashable,
+        tokens: Tokens,
+        lora: str | None = None,
+        spans: Sequence[Span] = (),
+    ) -> None:
         """Allocates and publishes pages for a loaded prefix. The caller must fill them at once."""
-        trail = self._trails[sequence] = _Trail(_root(None, lora))
+        trail = self._trails[sequence] = _Trail(_root(None, lora), spans)
         trail.published = trail.hit = len(self._keys(trail, tokens))
         held = self._held[sequence] = self._nothing()
         for name, holding in held.items():
@@ -226,14 +283,42 @@ class PrefixAllocator(Allocator):
         new = tokens[len(keys) * size : len(tokens) // size * size].astype("<i4").tobytes()
         for start in range(0, len(new), 4 * size):
             before = keys[-1] if keys else trail.root
-            keys.append(hashlib.sha256(before + new[start : start + 4 * size]).digest())
+            keys.append(_key(before, new[start : start + 4 * size], len(keys) * size, trail.spans))
         return keys
+
+    def _tail_ends(self, spans: Sequence[Span]) -> list[int]:
+        """The ends of the spans that have tails: those in a page where no later span starts."""
+        size = self.geometry.page_size
+        ends = [a.stop for a, b in pairwise(spans) if a.stop // size < b.start // size]
+        return [end for end in (*ends, *(span.stop for span in spans[-1:])) if end % size]
+
+    def _tail_key(self, trail: _Trail, tokens: Tokens, end: int) -> Key:
+        page, size = end // self.geometry.page_size, self.geometry.page_size
+        before = self._keys(trail, tokens)[page - 1] if page else trail.root
+        data = tokens[page * size : end].astype("<i4").tobytes()
+        return _key(before, data, page * size, trail.spans)
+
+    def _longest_hit(self, trail: _Trail, tokens: Tokens, pages: int, ends: list[int]) -> int:
+        """The most tokens to resume after: at most so many pages, and perhaps a tail."""
+        size = self.geometry.page_size
+        while True:
+            while pages and (gap := self._last_gap(trail.keys, pages)) is not None:
+                pages = gap
+            for end in (end for end in ends if end // size == pages and end <= len(tokens)):
+                key = self._tail_key(trail, tokens, end)
+                if all(self._has(name, key) for name in self._page_pools):
+                    return end
+            cut = (s for s in trail.spans if s.two_way and s.start < pages * size < s.stop)
+            if (span := next(cut, None)) is None:
+                return pages * size
+            pages = span.start // size
 
     def _needed(self, group: str, hit: int) -> range:
         return range(hit - self.pages_seen(group, hit * self.geometry.page_size), hit)
 
     def _needed_keys(self, group: str, trail: _Trail) -> list[Key]:
-        return [trail.keys[page] for page in self._needed(group, trail.hit)]
+        keys = [trail.keys[page] for page in self._needed(group, trail.hit)]
+        return [*keys, trail.tail] if trail.tail else keys
 
     def _has(self, group: str, key: Key) -> bool:
         on_host = self.host is not None and self.host.has(group, key)

@@ -19,6 +19,7 @@ LAYERS = [  # of gemma4_yoco, likewise
     "compat",
     "runtime",
     "text",
+    "media",
     "sampling",
     "models",
     "checkpoint",

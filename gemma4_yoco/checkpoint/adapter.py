@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from gemma4_yoco.checkpoint.fields import Fields
 from gemma4_yoco.checkpoint.fingerprint import fingerprinter
 from gemma4_yoco.checkpoint.hub import Snapshot
-from gemma4_yoco.checkpoint.inventory import FLOATS, is_shared_kv, is_unused, text_name
+from gemma4_yoco.checkpoint.inventory import FLOATS, is_shared_kv, is_tower, is_unused, text_name
 from gemma4_yoco.checkpoint.safetensors_files import Tensor, read_headers, read_tensors
 from gemma4_yoco.checkpoint.stream import Read
 from gemma4_yoco.errors import CheckpointError
@@ -95,6 +95,20 @@ class Adapter:
                 raise CheckpointError(f"{file}: the factors of {name} hold NaN or infinity")
         return factors
 
+    def tower_factors(self) -> dict[str, Factors]:
+        """Those that change a tower. Training on text alone leaves them at zero."""
+        file, factors = self._fetched(), {}
+        found = (_FACTOR.fullmatch(t.name) for t in read_headers(self.folder, [file.name]))
+        for factor in (f for f in found if f and f["side"] == "B"):
+            if not is_tower(text_name(module := factor["module"].removeprefix(_WRAPPER))):
+                continue
+            names = [factor[0].replace(".lora_B", ".lora_A"), factor[0]]
+            a, b = (x.astype(np.float32) for x in read_tensors(file, names).values())
+            if b.any():
+                scale = np.float32(self._scale(module, len(a)))
+                factors[f"{module}.weight"] = Factors(a, b * scale)
+        return factors
+
     def fingerprinter(self) -> Callable[[], str]:
         return fingerprinter([self._fetched()], self.fields.values)
 
@@ -115,12 +129,14 @@ class Adapter:
                 if tensor.shape != shape:
                     why = f"has shape {list(tensor.shape)}, but the model and its rank imply"
                     self._refuse(tensor, f"{why} {list(map(int, shape))}", other_base=True)
-            divisor = math.sqrt(rank) if self.fields.flag("use_rslora") else rank
-            alpha = self._setting("alpha_pattern", "lora_alpha", module)
-            targets[name] = _Target(a, b, alpha / divisor)
+            targets[name] = _Target(a, b, self._scale(module, rank))
         if not targets:
             raise CheckpointError(f"{self.name} changes no weight that the text model uses")
         return targets
+
+    def _scale(self, module: str, rank: float) -> float:
+        divisor = math.sqrt(rank) if self.fields.flag("use_rslora") else rank
+        return self._setting("alpha_pattern", "lora_alpha", module) / divisor
 
     def _pairs(self, config: ModelConfig) -> dict[str, tuple[Tensor, Tensor]]:
         """A and B by module, without those that the text model has no use for."""

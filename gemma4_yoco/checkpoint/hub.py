@@ -19,6 +19,7 @@ from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_ra
 from gemma4_yoco.checkpoint.safetensors_files import (
     ADAPTER_CONFIG,
     INDEX,
+    PROCESSOR_CONFIG,
     TOKENIZER_FILES,
     weight_files,
 )
@@ -26,7 +27,7 @@ from gemma4_yoco.checkpoint.schemes import MODELOPT_CONFIG
 from gemma4_yoco.errors import CheckpointError
 
 _SMALL_FILES = ["config.json", "generation_config.json", ADAPTER_CONFIG, *TOKENIZER_FILES, INDEX]
-_SMALL_FILES += [MODELOPT_CONFIG]
+_SMALL_FILES += [MODELOPT_CONFIG, PROCESSOR_CONFIG]
 _DEFAULT_BRANCH = "main"
 _TIMEOUT_SECONDS = 10
 

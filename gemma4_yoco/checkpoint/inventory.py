@@ -98,10 +98,14 @@ def is_shared_kv(name: str, config: ModelConfig) -> bool:
     return kv_weight is not None and config.kv_layers <= int(kv_weight[1]) < len(config.layers)
 
 
+def is_tower(name: str) -> bool:
+    return _TOWER.match(name) is not None
+
+
 def is_unused(name: str, config: ModelConfig) -> bool:
     return (
         is_shared_kv(name, config)
-        or _TOWER.match(name) is not None  # only the text model runs
+        or is_tower(name)  # `towers.py` accounts for Gemma 4's
         or name.startswith("mtp.")  # Qwen's draft head, which the model's own logits don't use
         or name.endswith("rotary_emb.inv_freq")  # follows from the config
     )

@@ -179,6 +179,38 @@ ASSISTANTS = {
     ),
 }
 
+# The markers are control characters of the presets' tokenizer, which has one token for each byte.
+_MARKERS = {"boi_token_id": 17, "eoi_token_id": 18, "image_token_id": 19, "video_token_id": 20}
+_MARKERS |= {"boa_token_id": 21, "eoa_token_index": 22, "audio_token_id": 23}
+_SMALL_TOWERS = {
+    **_MARKERS,
+    "model_type": "gemma4",
+    "vision_config": {"use_clipped_linears": True},
+    "audio_config": {},
+}
+_LARGE_TOWERS = {
+    **_MARKERS,
+    "model_type": "gemma4",
+    "text_config": {"use_bidirectional_attention": "vision"},
+    "vision_config": {
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_hidden_layers": 27,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "head_dim": 72,
+        "standardize": True,
+    },
+}
+# What a preset's config.json would have around its text model.
+TOWERS: dict[str, dict[str, Any]] = {
+    "gemma-4-E2B": _SMALL_TOWERS,
+    "gemma-4-E4B": _SMALL_TOWERS,
+    "gemma-4-12B": _SMALL_TOWERS | {"model_type": "gemma4_unified", "vision_config": {}},
+    "gemma-4-26B-A4B": _LARGE_TOWERS,
+    "gemma-4-31B": _LARGE_TOWERS,
+}
+
 _GEMMA4_GENERATION = {"eos_token_id": [1, 106, 50], "temperature": 1.0, "top_k": 64, "top_p": 0.95}
 
 # The presets' generation_config.json, where they have one.

@@ -21,6 +21,7 @@ _LFS_POINTER = b"version https://git-lfs"
 _MAX_HEADER_BYTES = 10**8  # the format's own limit
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
+PROCESSOR_CONFIG = "processor_config.json"
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",

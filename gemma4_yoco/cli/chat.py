@@ -1,8 +1,10 @@
 """`chat`: a conversation, one line for each turn."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import typer
 
@@ -12,6 +14,7 @@ from gemma4_yoco.errors import InputError
 from gemma4_yoco.text.records import STDIN, read_lines
 
 _CLEAR = "/clear"
+_ATTACH = re.compile(r"/(image|audio)\s+(['\"]?)(.+)\2")  # a terminal may quote a dropped file
 
 
 def chat(
@@ -31,14 +34,22 @@ def chat(
     llm = engine.load()
 
     interactive, failed = sys.stdin.isatty(), False
-    history: list[dict[str, str]] = []
+    history: list[dict[str, Any]] = []
+    attached: list[tuple[str, Any]] = []  # for the next turn
     for line in _typed_lines() if interactive else read_lines(STDIN):
         if not (turn := line.strip()):
             continue
         if turn == _CLEAR:
-            history = []
+            history, attached = [], []
             continue
-        messages = [*history, {"role": "user", "content": turn}]
+        if command := _ATTACH.fullmatch(turn):
+            try:
+                attached.append(encoder.read(command[1], command[3]))
+            except InputError as error:
+                report(str(error))
+                failed = True
+            continue
+        messages, attached = [*history, encoder.turn(turn, attached)], []
         printer = None if as_json else Printer()
         try:
             [answer] = llm.generate([encoder.chat(messages)], params, on_text=printer)
@@ -51,7 +62,9 @@ def chat(
         else:
             print_completion(answer)
         history = [*messages, {"role": "assistant", "content": answer.text}]
-    if failed and not interactive:
+    if attached:
+        report("the last image or audio was not sent: a line of text must follow it")
+    if (failed or attached) and not interactive:
         raise typer.Exit(1)
 
 
@@ -59,7 +72,7 @@ def _typed_lines() -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401 (gives `input` editing, history and lines of any length)
 
-    note(f"{_CLEAR} starts again, and Ctrl-D ends.")
+    note(f"/image FILE and /audio FILE attach one, {_CLEAR} starts again, and Ctrl-D ends.")
     with suppress(EOFError):
         while True:
             if sys.stdout.isatty():

@@ -33,6 +33,7 @@ class Estimate:
     quantization: str | None
     tensor_parallel: int  # every size is for one of so many devices
     weight_bytes: int
+    tower_bytes: int  # of the vision and audio towers, which load on first use
     groups: dict[str, GroupCost]
     kv_bytes_per_token: int
     state_bytes: int  # of one sequence's recurrent layers, at any length
@@ -73,6 +74,7 @@ def estimate(options: MemoryOptions, gpu_bytes: int | None, role: Role | None = 
         quantization=format_names(model),
         tensor_parallel=options.tensor_parallel,
         weight_bytes=config.weight_bytes,
+        tower_bytes=config.tower_bytes,
         groups={
             g.name: GroupCost(g.layers, g.window, geometry.token_bytes(g))
             for g in geometry.kv_groups
@@ -104,10 +106,11 @@ def _advice(config: EngineConfig, longest: int) -> list[str]:
         model: ModelConfig = model,
         dtype: DTypeLike = config.dtype,
         count: int = count,
+        towers: int = config.tower_bytes,
         card: Device = card,
     ) -> bool:
-        staging = memory.STAGING_BYTES if config.role else 0
-        left = memory.default_cache_bytes(card, weight_bytes(model, dtype, count) + staging)
+        others = towers + (memory.STAGING_BYTES if config.role else 0)
+        left = memory.default_cache_bytes(card, weight_bytes(model, dtype, count) + others)
         return is_automatic and left > config.kv_cache_bytes
 
     share = args.gpu_memory_utilization or device.GPU_MEMORY_UTILIZATION
@@ -128,6 +131,7 @@ def _advice(config: EngineConfig, longest: int) -> list[str]:
         and grows_pools(replace(model, quantization="int4")),
         "--embedding-quantization int8": model.quantized
         and grows_pools(replace(model, embedding_quantization="int8")),
+        "--language-model-only": grows_pools(towers=0),
         f"--tensor-parallel {split}": split is not None,
     }
     return [option for option, helps in options.items() if helps] or ["more memory"]

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from gemma4_yoco.engine.inputs import Prompt
 
 _SETTINGS = tuple(field.name for field in fields(SamplingParams))
-_KEYS = ("prompt", "messages", "id", *_SETTINGS)
+_KEYS = ("prompt", "messages", "multi_modal_data", "id", *_SETTINGS)
 
 
 def generate(
@@ -39,6 +39,12 @@ def generate(
     chat: Annotated[
         bool, typer.Option("--chat", help="Send text as a user's turn, in the chat template.")
     ] = False,
+    image: Annotated[
+        list[str] | None, typer.Option(help="A file or URL to show. Repeatable; implies --chat.")
+    ] = None,
+    audio: Annotated[
+        list[str] | None, typer.Option(help="A file or URL to play. Repeatable; implies --chat.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Complete a prompt, or a file of prompts."""
@@ -46,13 +52,19 @@ def generate(
 
     if sum(source is not None for source in (text, prompt, file)) > 1:
         raise SettingError("give only one of a prompt, --prompt and --input")
+    if file is not None and (image or audio):
+        raise SettingError("--image and --audio are for one prompt; in --input, use messages")
     params = sampling.params(as_json=as_json or file is not None)
     encoder = Encoder(engine, template)
     if file is not None:
         return _complete_file(file, engine, encoder, params, chat=chat)
 
     text = prompt if text is None else text
-    encoded = _encode({"prompt": _piped_prompt() if text is None else text}, encoder, chat=chat)
+    request: dict[str, Any] = {"prompt": _piped_prompt() if text is None else text}
+    sources = [("image", each) for each in image or ()] + [("audio", each) for each in audio or ()]
+    if media := [encoder.read(*source) for source in sources]:
+        request = {"messages": [encoder.turn(request["prompt"], media)]}
+    encoded = _encode(request, encoder, chat=chat)
     params = encoder.checked(params, streamed=not as_json)
     llm = engine.load()
     if as_json:
@@ -109,6 +121,10 @@ def _request(value: Any) -> dict[str, Any]:
 
 
 def _encode(request: dict[str, Any], encoder: "Encoder", *, chat: bool) -> "Prompt":
+    if "multi_modal_data" in request:
+        if chat or "messages" in request:
+            raise PromptError("multi_modal_data is for a raw prompt; a conversation has parts")
+        return encoder.raw(request["prompt"], request["multi_modal_data"])
     if "messages" in request:
         return encoder.chat(request["messages"])
     prompt = request["prompt"]

@@ -77,6 +77,17 @@ class MemoryOptions:
     gpu_memory_utilization: Annotated[
         float | None, _option("The share of a GPU's memory to use.", show_default="0.9")
     ] = None
+    language_model_only: Annotated[
+        bool, _option("Refuse images and audio, and keep no memory for their towers.")
+    ] = False
+    limit_mm_per_prompt: Annotated[
+        Any,
+        _option(
+            'The most items in a prompt, such as {"image": 4, "audio": 0}.',
+            parser=json.loads,
+            metavar="JSON",
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         if self.page_major and self.kv_layout == "layer-major":
@@ -125,6 +136,20 @@ class EngineOptions(MemoryOptions):
             parser=json.loads,
             metavar="NAME=PATH...",
         ),
+    ] = None
+    mm_processor_kwargs: Annotated[
+        Any,
+        _option(
+            'The tokens of an image, such as {"max_soft_tokens": 1120}.',
+            parser=json.loads,
+            metavar="JSON",
+        ),
+    ] = None
+    allowed_media_domains: Annotated[
+        str | None, _option("Hosts to fetch images and audio from.", metavar="HOST...")
+    ] = None
+    allowed_local_media_path: Annotated[
+        str | None, _option("The only folder to read images and audio from.", metavar="FOLDER")
     ] = None
 
     @cached_property

@@ -47,6 +47,8 @@ def _rows(result: "Estimate") -> dict[str, str]:
         rows["model"] += f", on each of {result.tensor_parallel} devices"
     if result.role:
         rows["model"] += f", as a {result.role} worker"
+    if result.tower_bytes:
+        rows["towers"] = f"{size(result.tower_bytes)}, for images and audio"
     for name, group in result.groups.items():
         window = f", for the last {group.window:,} tokens" if group.window else ""
         rows[f"{name} KV"] = f"{size(group.bytes_per_token)} per token{window}"

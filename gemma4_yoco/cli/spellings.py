@@ -62,6 +62,11 @@ class EngineCommand(TyperCommand):
                 given.setdefault(name, []).append(value if equals else args.popleft())
                 while args and re.match(r"[^-].*=|\s*{", args[0]):
                     given[name].append(args.popleft())
+            elif name == "allowed_media_domains":  # for serve, as in vLLM, it takes several
+                hosts = [given.get(name, ""), value if equals else args.popleft()]
+                while isinstance(self, ServeCommand) and args and re.match(r"[^-][^/]*$", args[0]):
+                    hosts.append(args.popleft())
+                given[name] = " ".join(hosts).strip()
             else:
                 value = value if equals else args.popleft()
                 given[name] = _with_key(given.get(name), key, value) if key else value

@@ -37,7 +37,7 @@ class AsyncEngine:
     def __init__(self, engine: Engine, inputs: InputProcessor, name: str = "") -> None:
         self.name, self.tokenizer, self.defaults = name, inputs.tokenizer, inputs.defaults
         self.vocab_size, self.max_model_len = inputs.vocab_size, inputs.max_model_len
-        self.loras = inputs.loras
+        self.loras, self.media = inputs.loras, inputs.media
         self.failure: BaseException | None = None  # what stopped the engine
         self._engine, self._inputs = engine, inputs
         self._task: Any = GenerateTask(engine.runner, prompt_logprobs=True)
@@ -63,9 +63,15 @@ class AsyncEngine:
         if self._thread.is_alive():
             self._thread.join()
 
+    def prepare(self, prompt: Prompt, params: SamplingParams) -> None:
+        """Loads and compiles what a prompt's media need. `submit` would, and would block for it."""
+        self._inputs.check_lora(prompt)
+        self._engine.prepare(prompt.media, self._task, soft_rows=params.prompt_logprobs is not None)
+
     def submit(self, request: Request) -> None:
         prompt = self._inputs.prompt(request.prompt, room=1)
         [params] = self._inputs.params(request.params)
+        self.prepare(prompt, params)
         request.on_error = request.on_error or _log
         sequence = self._sequence(request, prompt, params)
         with self._changed:

@@ -1,7 +1,7 @@
 """A step as the device takes it: host arrays, padded to one of a few shapes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -10,12 +10,15 @@ from jaxtyping import Int
 
 from gemma4_yoco.engine.memory import Limits
 from gemma4_yoco.engine.sequence import Sequence
+from gemma4_yoco.media.item import Item
+from gemma4_yoco.models.forward import SOFT
 from gemma4_yoco.models.layers.lora import NO_LORA
 from gemma4_yoco.runtime.buckets import MIN_TOKENS, bucket
 from kv_layout import Allocator, Batch, Rows
 from kv_layout.offload import Transfer
 
 PREFILL_SEQS = 32  # in one step; fixed, so that prefill programs differ by token count alone
+_MIN_MEDIA_TOKENS = 256  # in a step with soft tokens. Its programs are its own, and so are few
 
 type Chunks = dict[Sequence, int]  # how many tokens of each a step computes
 
@@ -33,7 +36,8 @@ class StepShape(NamedTuple):
     kind: Kind
     tokens: int  # in a DRAFT step, before the drafts
     rows: int
-    single: bool  # no sequence has more than one row
+    single: bool  # no sequence has more than one row, and no row is a soft token's
+    media: bool = False  # some of its tokens are soft
 
     @property
     def has_prompts(self) -> bool:
@@ -56,6 +60,14 @@ class Output(NamedTuple):
         return self.stop >= self.sequence.prompt_len
 
 
+class Placement(NamedTuple):
+    """These of an item's soft tokens are a step's tokens from `start` on."""
+
+    item: Item
+    tokens: range
+    start: int
+
+
 @dataclass
 class Step:
     """The device fills in the decoding sequences' tokens, and their exact context lengths."""
@@ -68,6 +80,7 @@ class Step:
     num_steps: int = 1  # how many times the device repeats it, if it has no prompts
     admitted: list[Sequence] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)  # to be made before it
+    placements: list[Placement] = field(default_factory=list)
 
 
 class Packer:
@@ -75,8 +88,9 @@ class Packer:
         self._limits, self._allocator = limits, allocator
         self._lora_ids = {None: NO_LORA} | {name: i for i, name in enumerate(limits.loras)}
 
-    def padded_size(self, tokens: int) -> int:
-        return min(bucket(tokens, MIN_TOKENS), self._limits.max_batch_tokens)
+    def padded_size(self, tokens: int, media: bool = False) -> int:
+        least = _MIN_MEDIA_TOKENS if media else MIN_TOKENS
+        return min(bucket(tokens, least), self._limits.max_batch_tokens)
 
     def pack(self, kind: Kind, decodes: Chunks, prefills: Chunks) -> Step:
         outputs: list[Output] = []
@@ -92,10 +106,13 @@ class Packer:
                 outputs.append(Output(sequence, sequence.slot, len(outputs), start, stop, place))
                 total += stop - start
         # With a row each, the cross-decoder takes the decode kernels.
+        media = any(s.media_in(s.num_computed, s.num_computed + n) for s, n in prefills.items())
         single = total == len(outputs)
+        single &= not (media and any(o.sequence.media_in(o.start, o.stop) for o in outputs))
         rows = total and (bucket(total) if single else self.padded_size(total))
-        tokens = self.padded_size(len(decodes) + sum(prefills.values())) if prefills else rows
-        return self._step(StepShape(kind, tokens, rows, single), decodes, prefills, outputs)
+        tokens = self.padded_size(len(decodes) + sum(prefills.values()), media)
+        shape = StepShape(kind, tokens if prefills else rows, rows, single, media)
+        return self._step(shape, decodes, prefills, outputs)
 
     def blank(self, shape: StepShape) -> Step:
         """A step that is all padding."""
@@ -113,6 +130,12 @@ class Packer:
             yield from (StepShape(Kind.MIXED, size, n, False) for n in sizes if n <= size)
         yield from (StepShape(Kind.DECODE, n, n, True) for n in counts)
         yield from (StepShape(Kind.DRAFT, n, n, True) for n in counts if limits.drafts_for(n))
+
+    def media_shapes(self) -> Iterator[StepShape]:
+        """Likewise, those of steps with soft tokens."""
+        for shape in self.shapes():
+            if shape.has_prompts and shape.tokens == self.padded_size(shape.tokens, media=True):
+                yield shape._replace(media=True)
 
     def _step(
         self, shape: StepShape, decodes: Chunks, prefills: Chunks, outputs: list[Output]
@@ -155,7 +178,26 @@ class Packer:
                 shape.rows,
                 1 if shape.single else shape.rows,
             )
-        return Step(shape, batch, padded([s.slot for s in decodes], decoding, most), rows, outputs)
+        step = Step(shape, batch, padded([s.slot for s in decodes], decoding, most), rows, outputs)
+        return self._with_media(step, len(decodes), prefills) if shape.media else step
+
+    def _with_media(self, step: Step, decodes: int, prefills: Chunks) -> Step:
+        """Marks the soft tokens. A decoding token's horizon is the device's to fill in."""
+        tokens, horizons = np.array(step.batch.tokens), padded((), step.shape.tokens)
+        placements, before = [], decodes
+        for sequence, count in prefills.items():
+            start, stop = sequence.num_computed, sequence.num_computed + count
+            horizons[before : before + count] = np.arange(start, stop)
+            for span in sequence.media_in(start, stop):
+                own = range(max(start - span.start, 0), min(stop, span.stop) - span.start)
+                first = before + span.start + own.start - start
+                placements.append(Placement(span.item, own, first))
+                tokens[first : first + len(own)] = SOFT
+                if span.two_way:
+                    horizons[first : first + len(own)] = span.stop - 1
+            before += count
+        arrays: Any = {"tokens": tokens, "horizons": horizons if self._limits.two_way else None}
+        return replace(step, batch=replace(step.batch, **arrays), placements=placements)
 
 
 def padded(values: Any, size: int, fill: int = 0) -> Any:

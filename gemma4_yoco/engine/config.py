@@ -1,7 +1,7 @@
 """An engine's settings: as a caller gives them, and resolved against a checkpoint and a device."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
@@ -13,15 +13,18 @@ from jax.typing import DTypeLike
 
 from gemma4_yoco.checkpoint import Checkpoint, open_checkpoint
 from gemma4_yoco.checkpoint.loader import checkpoint_of, resolve_dtype
+from gemma4_yoco.checkpoint.towers import Towers, open_towers
 from gemma4_yoco.engine import memory
 from gemma4_yoco.engine.adapters import Adapters, plan_adapters
 from gemma4_yoco.errors import SettingError
+from gemma4_yoco.media.settings import MediaSettings
 from gemma4_yoco.models import partition
 from gemma4_yoco.models.assistant import LOOK_BACK, widened
 from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.models.kv_cache import backend_for, geometry_for
 from gemma4_yoco.models.model import Model
 from gemma4_yoco.models.registry import weight_bytes
+from gemma4_yoco.models.towers.tower import tower_bytes
 from gemma4_yoco.runtime import device as devices
 from gemma4_yoco.runtime import sharding
 from gemma4_yoco.runtime.device import Device
@@ -62,9 +65,14 @@ class EngineArgs:
     override_generation_config: Mapping[str, Any] | None = None
     lora_modules: Mapping[str, str | os.PathLike[str]] | None = None
     embedding_quantization: str | None = None
+    language_model_only: bool = False
+    limit_mm_per_prompt: Mapping[str, int] | None = None
+    mm_processor_kwargs: Mapping[str, int] | None = None
+    allowed_media_domains: Sequence[str] | None = None
+    allowed_local_media_path: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("fast_prefill", "prefix_cache"):
+        for name in ("fast_prefill", "prefix_cache", "language_model_only"):
             if not isinstance(flag := getattr(self, name), bool | np.bool_):
                 raise SettingError(f"{name} must be True or False, not {flag!r}")
         for name in ("max_model_len", "max_num_seqs", "max_batch_tokens", "kv_cache_bytes"):
@@ -99,6 +107,9 @@ class EngineConfig:
     max_batch_tokens: int
     model: ModelConfig  # the part of the checkpoint's that is loaded
     role: Role | None  # of a worker that shares each request with another
+    towers: Towers
+    media: MediaSettings
+    tower_bytes: int  # that the default KV cache leaves for them, on each device
 
     @property
     def dtype(self) -> np.dtype:
@@ -135,7 +146,8 @@ class EngineConfig:
         )
         self.device.check_fits(self.weight_bytes, memory.pool_bytes(self.geometry, limits.pages))
         memory.check_host_tier(self.geometry, limits.host_cache_bytes, count)
-        return replace(limits, loras=tuple(self.adapters.by_name))
+        two_way = self.towers.config is not None and self.towers.config.two_way
+        return replace(limits, loras=tuple(self.adapters.by_name), two_way=two_way)
 
     def check(self) -> None:
         """Refuses all that can be refused without reading a weight."""
@@ -183,9 +195,12 @@ def resolve(
     adapters = plan_adapters(args.lora_modules, checkpoint, count, model)
     weights += drafting.weight_bytes(dtype, count) + adapters.weight_bytes(dtype)
     staging = memory.STAGING_BYTES if role else 0
+    towers, media = _plan_media(args, checkpoint)
+    for_towers = sum(tower_bytes(tower, dtype) for tower in media.towers_in_use(towers.config))
+    reserved = weights + staging + for_towers
     geometry = geometry_for(model, dtype, count, args.kv_layout, args.page_size, args.kv_dtype)
-    cache_bytes = args.kv_cache_bytes or memory.default_cache_bytes(device, weights + staging)
-    step, seqs, _ = device.defaults(weights + staging)
+    cache_bytes = args.kv_cache_bytes or memory.default_cache_bytes(device, reserved)
+    step, seqs, _ = device.defaults(reserved)
     step = memory.default_batch_tokens(drafting.kept(geometry), cache_bytes, length, step)
     return EngineConfig(
         args,
@@ -201,7 +216,18 @@ def resolve(
         args.max_batch_tokens or step,
         model,
         role,
+        towers,
+        media,
+        for_towers,
     )
+
+
+def _plan_media(args: EngineArgs, checkpoint: Checkpoint) -> tuple[Towers, MediaSettings]:
+    sources = args.allowed_media_domains, args.allowed_local_media_path
+    media = MediaSettings.of(args.limit_mm_per_prompt, args.mm_processor_kwargs, *sources)
+    if args.language_model_only:
+        return Towers(checkpoint, None, "language_model_only makes this engine text-only"), media
+    return open_towers(checkpoint), media
 
 
 def _check_role(args: EngineArgs, role: Role | None) -> None:

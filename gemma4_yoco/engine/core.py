@@ -22,6 +22,8 @@ from gemma4_yoco.engine.programs import Pipeline
 from gemma4_yoco.engine.scheduler import Scheduler
 from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.errors import InputError
+from gemma4_yoco.media.item import MediaSpan
+from gemma4_yoco.models.towers.tower import padded_length
 from kv_layout import Geometry
 
 _PREVIEW_STEPS = 256
@@ -58,6 +60,8 @@ class Engine:
         self.console = Console(stderr=True) if progress else None
         self._precompiled: set[tuple[Hashable, StepShape]] = set()
         self._lock, self._busy = threading.RLock(), False
+        self._prepared: set[Hashable] = set()
+        self._preparing = threading.Lock()
 
     def run(
         self,
@@ -115,6 +119,22 @@ class Engine:
             if prefixes := self.scheduler.prefixes:
                 self.runner.transfer(prefixes.idle_transfers())
 
+    def prepare(self, media: Iterable[MediaSpan], task: Task, *, soft_rows: bool) -> None:
+        """Loads these items' towers, and compiles what `warm_up` has left out for want of them.
+
+        Any thread may call it while the engine runs, and holds up no step. `soft_rows` is for a
+        prompt that wants outputs of its soft tokens.
+        """
+        items = {(span.item.tower, padded_length(span.item)): span.item for span in media}
+        needs = {*items, (task.kind, soft_rows)}
+        if not items or needs <= self._prepared:
+            return
+        with self._preparing, jax.set_mesh(None):
+            towers = self.runner.encoder.pipelines(items.values())
+            shapes = self.scheduler.packer.media_shapes() if self.scheduler.always_mixed else ()
+            self._compile((s for s in shapes if soft_rows or s.single), task, towers)
+            self._prepared |= needs
+
     @contextmanager
     def exclusive(self) -> Iterator[None]:
         """Gives one call the engine. Other threads wait, and a call from its callback is refused.
@@ -142,6 +162,8 @@ class Engine:
             coming = islice(self.scheduler.preview(), _PREVIEW_STEPS)
             self._compile(chain([step.shape], coming), task)
         self.runner.transfer(step.transfers)
+        if step.shape.media:
+            self.runner.encode(step)
         return task.launch(self.runner, step)
 
     def _receive(self, step: Step, arrays: Any, task: Task) -> None:
@@ -159,11 +181,13 @@ class Engine:
             if done:
                 self.end(sequence)
 
-    def _compile(self, shapes: Iterable[StepShape], task: Task) -> None:
+    def _compile(
+        self, shapes: Iterable[StepShape], task: Task, others: Iterable[Pipeline] = ()
+    ) -> None:
         """Compiles side by side what steps of these shapes will need."""
         new = [s for s in dict.fromkeys(shapes) if (task.kind, s) not in self._precompiled]
         steps = map(self.scheduler.packer.blank, new)
         status: AbstractContextManager[Any] = nullcontext()
         with self.console.status("Compiling") if self.console else status:
-            self.runner.precompile(task.pipeline(self.runner, step) for step in steps)
+            self.runner.precompile(chain(others, (task.pipeline(self.runner, s) for s in steps)))
         self._precompiled.update((task.kind, shape) for shape in new)

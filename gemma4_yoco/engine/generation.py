@@ -73,6 +73,7 @@ class GenerateTask:
         job = _Job(request, params, stop_ids(params, self._defaults))
         sequence = Sequence(prompt.token_ids, first_row, length, job)
         sequence.cache_salt, sequence.lora = prompt.cache_salt, prompt.lora
+        sequence.media = prompt.media
         sequence.client, sequence.has_grammar = request.client, request.constraint is not None
         return sequence
 

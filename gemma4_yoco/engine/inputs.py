@@ -2,8 +2,9 @@
 
 import os
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,11 +14,15 @@ from jaxtyping import Int32
 
 from gemma4_yoco.engine.config import EngineConfig
 from gemma4_yoco.errors import PromptError, SettingError
+from gemma4_yoco.media import parts
+from gemma4_yoco.media.item import MediaSpan
+from gemma4_yoco.media.processor import MediaProcessor
 from gemma4_yoco.sampling.params import GenerationDefaults, SamplingParams
 from gemma4_yoco.sampling.validation import params_for, token_ids
 from gemma4_yoco.text import Message, Tokenizer, load_tokenizer
 
 _CONTENTS = ("prompt", "prompt_token_ids")  # the keys of vLLM's two kinds of prompt
+_OPTIONS = ("cache_salt", "multi_modal_data", "mm_processor_kwargs")
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Prompt:
     cache_salt: str | None = None  # only prompts with the same salt share cached pages
     lora: str | None = None  # the name of its adapter
     text: str | None = field(default=None, kw_only=True)  # if it was given as text
+    media: tuple[MediaSpan, ...] = field(default=(), kw_only=True)
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -38,6 +44,8 @@ class InputProcessor:
     vocab_size: int
     max_model_len: int
     loras: tuple[str, ...] = ()  # the adapters' names
+    media: MediaProcessor = field(default_factory=MediaProcessor)
+    changes_towers: Callable[[str], bool] = lambda _: False  # of an adapter, by its name
 
     @classmethod
     def of(cls, config: EngineConfig, tokenizer: os.PathLike[str] | None = None) -> Self:
@@ -52,38 +60,70 @@ class InputProcessor:
         )
         length = args.max_model_len or model.max_positions
         defaults = checkpoint.generation.overridden(args.override_generation_config or {})
-        return cls(loaded, defaults, model.vocab_size, length, tuple(config.adapters.by_name))
+        return cls(loaded, defaults, model.vocab_size, length).for_engine(config)
 
-    def prompt(self, given: Any, room: int = 0, label: str = "the prompt") -> Prompt:
+    def for_engine(self, config: EngineConfig) -> Self:
+        """With that engine's adapters, and what it takes of media."""
+        towers, adapters = config.towers, config.adapters.by_name
+        return replace(
+            self,
+            loras=tuple(adapters),
+            media=MediaProcessor(
+                towers.config, towers.why_not, self.tokenizer, config.media, config.max_batch_tokens
+            ),
+            changes_towers=cache(lambda name: bool(adapters[name].tower_factors())),
+        )
+
+    def prompt(
+        self, given: Any, room: int = 0, label: str = "the prompt", mm_processor_kwargs: Any = None
+    ) -> Prompt:
         """Text, token ids or a mapping as vLLM takes it, leaving `room` for so many more tokens."""
         salt = lora = None
+        unread, media = list[parts.Given](), tuple[MediaSpan, ...]()
         if isinstance(given, Mapping):
+            unread = parts.from_data(given.get("multi_modal_data"), label)
+            mm_processor_kwargs = given.get("mm_processor_kwargs") or mm_processor_kwargs
             given, salt = _from_mapping(given, label)
         elif isinstance(given, Prompt):
-            given, salt, lora = given.token_ids, given.cache_salt, self.lora(given.lora)
+            salt, lora, media = given.cache_salt, self.lora(given.lora), given.media
+            given = given.token_ids
         text = given if isinstance(given, str) else None
         if text is not None:
             given = self.need_tokenizer("text prompts").encode(text) if text else []
         ids = token_ids(given, self.vocab_size, label)
+        if unread or mm_processor_kwargs is not None:
+            expanded, spans = self.media.expand(ids.tolist(), unread, mm_processor_kwargs)
+            ids, media = np.array(expanded, np.int32), spans or media
         if len(ids) + room > self.max_model_len:
             answer = f" beside an answer of {room}" if room > 1 else ""
             raise PromptError(
                 f"{label} is too long: it has {len(ids)} tokens, and max_model_len "
                 f"{self.max_model_len} allows {max(self.max_model_len - room, 0)}{answer}"
             )
-        return Prompt(ids, salt, lora, text=text)
+        return Prompt(ids, salt, lora, text=text, media=media)
 
-    def prompts(self, given: Any, room: int = 0, lora: Any = None) -> list[Prompt]:
+    def prompts(
+        self, given: Any, room: int = 0, lora: Any = None, mm_processor_kwargs: Any = None
+    ) -> list[Prompt]:
         """One prompt, or any iterable of them. `lora` is an adapter's name, or one for each."""
         each = _each_prompt(given)
         labels = [f"prompt {i}" for i in range(len(each))] if len(each) > 1 else ["the prompt"]
-        checked = [self.prompt(prompt, room, labels[i]) for i, prompt in enumerate(each)]
+        checked = [self.prompt(p, room, labels[i], mm_processor_kwargs) for i, p in enumerate(each)]
         if lora is None:
             return checked
         names = lora if isinstance(lora, list | tuple) else [lora] * len(each)
         if len(names) != len(each):
             raise SettingError(f"give one lora, or one for each of the {len(each)} prompts")
-        return [replace(p, lora=self.lora(name)) for p, name in zip(checked, names, strict=True)]
+        checked = [replace(p, lora=self.lora(n)) for p, n in zip(checked, names, strict=True)]
+        return list(map(self.check_lora, checked))
+
+    def check_lora(self, prompt: Prompt) -> Prompt:
+        if prompt.media and prompt.lora is not None and self.changes_towers(prompt.lora):
+            raise PromptError(
+                f"the adapter {prompt.lora!r} changes the towers, which all of lora_modules "
+                "share; for images and audio, give that adapter as the model"
+            )
+        return prompt
 
     def lora(self, name: Any) -> str | None:
         if name is not None and not (isinstance(name, str) and name in self.loras):
@@ -93,10 +133,15 @@ class InputProcessor:
             )
         return name
 
-    def chat(self, messages: Sequence[Message], /, **variables: Any) -> Prompt:
+    def chat(
+        self, messages: Sequence[Message], /, mm_processor_kwargs: Any = None, **variables: Any
+    ) -> Prompt:
         """A conversation, with room for an answer. `variables` go to the chat template."""
+        messages = self.media.with_placeholders(messages)
         ids = self.need_tokenizer("conversations").encode_chat(messages, **variables)
-        return self.prompt(ids, room=1)
+        unread = self.media.in_chat(messages, variables.get("tools"))
+        ids, media = self.media.expand(ids, unread, mm_processor_kwargs)
+        return self.prompt(Prompt(np.array(ids, np.int32), media=media), room=1)
 
     def params(
         self, given: Any, prompts: int = 1, *, streamed: bool = False
@@ -118,11 +163,10 @@ class InputProcessor:
 
 def _from_mapping(fields: Mapping[str, Any], label: str) -> tuple[Any, str | None]:
     """A prompt's text or token ids, and its cache salt."""
-    if "multi_modal_data" in fields:
-        raise PromptError(f"{label} has an image or audio, but this engine is text-only")
-    if len(keys := fields.keys() - {"cache_salt"}) != 1 or (key := keys.pop()) not in _CONTENTS:
+    if len(keys := fields.keys() - set(_OPTIONS)) != 1 or (key := keys.pop()) not in _CONTENTS:
         raise PromptError(
-            f"{label} must have one of {' and '.join(_CONTENTS)}, and may have cache_salt"
+            f"{label} must have one of {' and '.join(_CONTENTS)}, "
+            f"and may have {', '.join(_OPTIONS)}"
         )
     if not isinstance(salt := fields.get("cache_salt"), str | None):
         raise PromptError(f"the cache_salt of {label} must be a string")

@@ -13,6 +13,7 @@ from gemma4_yoco.engine.prefix_file import Prefix
 from gemma4_yoco.engine.programs import Pipeline
 from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.errors import PrefixFileError
+from gemma4_yoco.media.item import MediaSpan
 from gemma4_yoco.runtime import sharding
 from kv_layout import AnyGroup, Pool
 from kv_layout.offload import BLOCK_BYTES, padded_ids
@@ -22,12 +23,15 @@ type Raw = UInt8[np.ndarray, "pages bytes"]  # a page's data, then any scales
 
 
 def export_prefix(
-    engine: Engine, tokens: Int32[np.ndarray, " whole_pages"], lora: str | None = None
+    engine: Engine,
+    tokens: Int32[np.ndarray, " whole_pages"],
+    lora: str | None = None,
+    media: tuple[MediaSpan, ...] = (),
 ) -> Prefix:
     """Runs the tokens, as far as the prefix cache lacks them."""
-    task = _ReadTask(engine, Prefix(tokens, {}))
+    task = _ReadTask(engine, Prefix(tokens, {}, tuple(s for s in media if s.start < len(tokens))))
     sequence = Sequence(tokens, len(tokens) - 1, len(tokens))
-    sequence.lora = lora
+    sequence.lora, sequence.media = lora, media
     engine.run([sequence], task)
     return task.prefix
 
@@ -46,7 +50,7 @@ def import_prefix(engine: Engine, prefix: Prefix, lora: str | None = None) -> No
     with engine.exclusive():
         prefixes, runner, owner = engine.scheduler.prefixes, engine.runner, object()
         assert prefixes is not None
-        prefixes.adopt(owner, tokens, lora)
+        prefixes.adopt(owner, tokens, lora, prefix.spans)
         runner.transfer(prefixes.drain())
         held = prefixes.pages_of(owner, len(tokens))
         for group in runner.model.config.cache_groups:

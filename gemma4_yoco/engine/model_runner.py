@@ -5,7 +5,7 @@ So their sizes add up rather than multiply. A launch costs the host up to 1 ms, 
 also gathers each output's last row, and the cross-decoder of those rows also runs the head.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,13 @@ from jaxtyping import Int32
 
 from gemma4_yoco.engine import step_fns
 from gemma4_yoco.engine.batching import Kind, Step, StepShape, padded
+from gemma4_yoco.engine.encoder import Encoder
 from gemma4_yoco.engine.memory import Limits
 from gemma4_yoco.engine.programs import Executables, Pipeline, Program, Values
+from gemma4_yoco.media.config import TowerConfig
 from gemma4_yoco.models.adapters import Stacks, with_adapters
 from gemma4_yoco.models.model import Model
+from gemma4_yoco.models.towers.tower import Tower
 from gemma4_yoco.runtime import sharding
 from gemma4_yoco.runtime.buckets import bucket
 from gemma4_yoco.runtime.executable_cache import ExecutableCache
@@ -35,6 +38,8 @@ class ModelRunner:
     cache: Cache
     token_state: TokenState
     processors: LogitsProcessors
+
+    encoder: Encoder  # if `add_towers` was called
 
     def __init__(
         self,
@@ -56,6 +61,7 @@ class ModelRunner:
             "backend": backend,
             "num_drafts": limits.draft_tokens,
             "max_steps": limits.decode_steps,
+            "pad_id": 0,
         }
         self._allocate()
         configs = repr((model.config, assistant and assistant.config, jax.tree.structure(adapters)))
@@ -63,6 +69,14 @@ class ModelRunner:
         self.executables = Executables(self._place, self._constants, disk)
         # An adapter's matmul down and its mask then run while the base's weights are being read.
         self.executables.concurrent = bool(adapters)
+
+    def add_towers(self, load: Callable[[TowerConfig], Tower], pad_id: int, cudnn: bool) -> None:
+        """`load` is called when a prompt first needs a tower."""
+        self.encoder = Encoder(load, self._placed, self.model, self.limits.max_batch_tokens, cudnn)
+        self._constants["pad_id"] = pad_id
+
+    def encode(self, step: Step) -> None:
+        self.encoder.run(step.placements, self.executables)
 
     def hidden_programs(self, shape: StepShape) -> list[Program]:
         """From a step's `inputs` to the "states" of its rows, if it has any."""
@@ -90,7 +104,8 @@ class ModelRunner:
         last_rows = Rows(sequences, padded([1] * len(step.outputs), most), most, 1)
         packed = PackedInputs.of((step.batch, step.slots, last_rows, self.slots_of(step, most)))
         rows = {"rows": step.rows, "num_rows": step.shape.rows}
-        return rows | {"step_inputs": packed, "capture": capture}
+        soft_tokens = self.encoder.soft_tokens if step.shape.media else None
+        return rows | {"step_inputs": packed, "soft_tokens": soft_tokens, "capture": capture}
 
     def slots_of(self, step: Step, size: int) -> Int32[np.ndarray, " size"]:
         """The slot in which each output's next token is recorded."""

@@ -123,8 +123,8 @@ class Scheduler:
         """How many of a waiting sequence's tokens the prefix cache has."""
         if not self.prefixes:
             return 0
-        needed = sequence.tokens[: sequence.next_row]
-        return self.prefixes.match(sequence, needed, sequence.cache_salt, sequence.lora)
+        needed, salt = sequence.tokens[: sequence.next_row], sequence.cache_salt
+        return self.prefixes.match(sequence, needed, salt, sequence.lora, sequence.media)
 
     def has_room(self, sequences: Iterable[Sequence]) -> bool:
         """Whether the pools can hold these matched sequences too, if all hit the prefix cache."""
@@ -246,6 +246,7 @@ class Scheduler:
             self.prefixes.resume(sequence)
         sequence.slot = self._slots.pop()
         sequence.num_computed, sequence.prefill_to = hit, sequence.num_tokens
+        sequence.stalled = False
         self.running.append(sequence)
         if sequence.num_cached is None:
             sequence.num_cached = hit
@@ -261,6 +262,9 @@ class Scheduler:
     def _plan(self) -> tuple[Kind, Chunks, Chunks, int]:
         """The kind of step, its decodes and prefills, and how many times the device repeats it."""
         decoding = [sequence for sequence in self.running if not sequence.num_uncomputed]
+        waited = (_next_media(s) for s in self.running if s.stalled)
+        if len(decoding) + next(waited, 0) > self._limits.max_batch_tokens:
+            decoding = []  # they wait for one step
         if prefills := self._chunks(len(decoding)):
             kind = Kind.MIXED if decoding or self.always_mixed else Kind.PREFILL
             return kind, dict.fromkeys(decoding, 1), prefills, 1
@@ -274,23 +278,55 @@ class Scheduler:
         return kind, dict.fromkeys(decoding, num_steps * size), {}, num_steps
 
     def _chunks(self, decodes: int) -> Chunks:
-        """Deals out what so many decodes leave of a step: to short prompts first, then in order."""
+        """Deals out what so many decodes leave of a step: to short prompts first, then in order.
+
+        Before them all comes one whose image or clip found no room in the last step.
+        """
         prefilling = [sequence for sequence in self.running if sequence.num_uncomputed]
         total = min(
             decodes + sum(s.num_uncomputed for s in prefilling), self._limits.max_batch_tokens
         )
         if self.packer.padded_size(total) - total > _MOST_PADDING:
-            total = max(bucket(total) // 2, decodes + 1)
+            spans = (span for s in prefilling for span in s.media_in(s.num_computed, s.length))
+            longest = max((span.stop - span.start for span in spans), default=0)
+            if not longest or decodes + longest <= bucket(total) // 2:
+                total = max(bucket(total) // 2, decodes + 1)
         budget, rows, chunks = total - decodes, self.max_rows, {}
-        for sequence in sorted(prefilling, key=lambda s: s.num_uncomputed > (total - decodes) // 2):
+        half = budget // 2
+        prefilling.sort(key=lambda s: 0 if s.stalled else 1 if s.num_uncomputed <= half else 2)
+        for sequence in prefilling:
             start = sequence.num_computed
             unwanted = max(sequence.next_row - start, 0)
-            if (count := min(sequence.num_uncomputed, budget, unwanted + rows)) > 0:
+            count = min(sequence.num_uncomputed, budget, unwanted + max(rows, 0))
+            if sequence.media:
+                count = self._uncut(sequence, count, budget)
+            if count > 0:
                 if self.prefixes:
                     count = self.prefixes.chunk_end(sequence, start, start + count) - start
                 chunks[sequence], budget = count, budget - count
                 rows -= max(count - unwanted, 0)
         return chunks
+
+    def _uncut(self, sequence: Sequence, count: int, budget: int) -> int:
+        """Moves a chunk's end out of an image or a clip, unless that is longer than any step.
+
+        Each step that has a part of one runs its tower, and a two-way image has no parts.
+        """
+        start, most = sequence.num_computed, self._limits.max_batch_tokens
+        for span in sequence.media_in(start + count, start + count) if count else ():
+            stop = min(span.stop, sequence.prefill_to)
+            if start + count < stop <= max(span.start, start) + most:
+                fits = span.start <= start and stop - start <= budget
+                count = stop - start if fits else max(span.start - start, 0)
+        sequence.stalled = not count and 0 < _next_media(sequence) <= most
+        return count
+
+
+def _next_media(sequence: Sequence) -> int:
+    """How many tokens are left of the image or clip that its next token is in, if any."""
+    start = sequence.num_computed
+    spans = sequence.media_in(start, start + 1)
+    return min(spans[0].stop, sequence.prefill_to) - start if spans else 0
 
 
 def _longest_admissible(prefilling: list[Sequence], budget: int) -> int:

@@ -1,10 +1,13 @@
 """What the host knows of one sequence. The device is up to two launches further on."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Int
+
+from gemma4_yoco.media.item import MediaSpan
 
 
 class Sequence:
@@ -20,6 +23,7 @@ class Sequence:
 
         self.cache_salt: str | None = None
         self.lora: str | None = None  # its adapter's name
+        self.media: tuple[MediaSpan, ...] = ()
         self.client: Hashable = None  # sequences with the same one share a limit on slots
         self.has_grammar = False  # the host must see each token before the next is drawn
         # If set, the sequence keeps its pages once it is computed, until `Scheduler.finish`.
@@ -32,6 +36,7 @@ class Sequence:
         self.draft_steps = self.accepted = 0  # received so far
         self.in_flight = 0  # launches whose output it has yet to receive
         self.num_cached: int | None = None  # prompt tokens that the prefix cache had
+        self.stalled = False  # the last step had no room for its next image or clip
         self.retired = False  # all its steps have been launched, and it has left the scheduler
         self.ended = False  # it takes no more output
 
@@ -48,6 +53,10 @@ class Sequence:
         """The most tokens that can have been computed after `count` more."""
         return min(self.num_computed + self.drafts + count, self.length)
 
+    def media_in(self, start: int, stop: int) -> list[MediaSpan]:
+        """The images and clips that have tokens among these."""
+        return [span for span in self.media if span.start < stop and start < span.stop]
+
     def append(self, token: int) -> None:
         self._tokens[self.num_tokens] = token
         self.next_row, self.num_tokens = self.num_tokens, self.num_tokens + 1
@@ -58,4 +67,8 @@ class Sequence:
         prompt = np.zeros(max(self.prefill_to - done, 1), np.int32)
         rest = type(self)(prompt, max(self.next_row - done, 0), self.length - done)
         rest.client, rest.has_grammar = self.client, self.has_grammar
+        rest.media = tuple(
+            replace(span, start=max(span.start - done, 0), stop=span.stop - done)
+            for span in self.media_in(done, self.length)
+        )
         return rest

@@ -19,6 +19,7 @@ from gemma4_yoco.models import forward
 from gemma4_yoco.models.decoder import Hidden
 from gemma4_yoco.models.layers.vocabulary import Vocabulary
 from gemma4_yoco.models.model import Model
+from gemma4_yoco.models.towers.tower import Tower, TowerBatch
 from gemma4_yoco.runtime.packed_inputs import PackedInputs
 from gemma4_yoco.sampling.logits_processors import LogitsProcessors, apply_bitmask, process_logits
 from gemma4_yoco.sampling.params import MAX_LOGPROBS
@@ -74,22 +75,41 @@ def fill_slot(
     }
 
 
+@program()
+def encode(
+    tower: Tower,
+    soft_tokens: Hidden,
+    items: TowerBatch,
+    sources: Int[Array, " tokens"],
+    *,
+    cudnn: bool,
+) -> Values:
+    """Runs a tower. Each row of `soft_tokens` takes the output that `sources` names, unless -1."""
+    outputs = lax.collapse(tower(items, cudnn=cudnn), 0, 2)
+    return {"soft_tokens": jnp.where(sources[:, None] >= 0, outputs[sources], soft_tokens)}
+
+
 @program(donates=("cache",))
 def self_decoder(
     model: Model,
     cache: Cache,
     token_state: TokenState,
     step_inputs: PackedInputs[tuple[Batch, Ints, Rows, Ints]],
+    soft_tokens: Hidden | None,
     *,
+    pad_id: int,
     backend: Backend,
     capture: tuple[int, ...],
 ) -> Values:
     """The inputs are the batch and its decoding slots, then the outputs' last rows and slots."""
     batch, decoding, rows, slots = step_inputs.unpack()
     batch = _with_newest_tokens(batch, token_state, decoding)
+    if soft_tokens is not None:
+        batch = forward.with_soft_tokens(model, batch, soft_tokens, pad_id)
     states, cache = forward.self_decoder(model, cache, batch, backend=backend, capture=capture)
     gathered, last_batch = forward.gather(states, batch, rows)
-    last_rows = LastRows(forward.last(gathered), last_batch, slots)
+    # Only text's rows go this way, so that what follows is the same program with media or without.
+    last_rows = LastRows(forward.last(gathered), replace(last_batch, embeddings=None), slots)
     return {"states": states, "batch": batch, "last_rows": last_rows, "cache": cache}
 
 
@@ -305,6 +325,9 @@ def _with_newest_tokens(batch: Batch, state: TokenState, slots: Int[Array, " dec
     lengths = jnp.minimum(state.lengths[slots] + 1, batch.context_lens[:count])
     # Decoding sequences come first and without gaps, so a sequence's index is its token's too.
     tokens = jnp.where(lengths > 0, state.tokens[slots, lengths - 1], batch.tokens[:count])
+    if (horizons := batch.horizons) is not None:
+        own = jnp.where(lengths > 0, lengths - 1, horizons[:count])
+        batch = replace(batch, horizons=horizons.at[:count].set(own))
     return replace(
         batch,
         tokens=batch.tokens.at[:count].set(tokens),

@@ -12,10 +12,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from gemma4_yoco.errors import CacheTooSmallError, NonFiniteError, PromptError, SettingError
-from gemma4_yoco.functional import loop, static_cache
+from gemma4_yoco.functional import loop, media, static_cache
 from gemma4_yoco.functional.loop import Generation, Rules
 from gemma4_yoco.functional.static_cache import CacheShape, Logits, SequenceCache
 from gemma4_yoco.models.kv_cache import backend_for, geometry_for
@@ -92,12 +92,13 @@ def generate(
     kv_dtype: str | None = None,
     draft: Model | Literal["ngram"] | None = None,
     num_draft_tokens: int = 4,
+    embeddings: Float[Array, "seqs width hidden"] | Sequence[Array] | None = None,
 ) -> Generation:
     """One jitted program: prefill, then decode and sample until every sequence has stopped.
 
     `tokens` is a list of prompts, or an array padded on the right with `lengths`. A `key` takes the
     place of the settings' seeds, which a caller's jit would fix when it traces. `draft` is "ngram",
-    or what `load_draft` gave.
+    or what `load_draft` gave. `embeddings` replace the tokens' own, as `embed` gives them.
     """
     _check_model(model)
     config, defaults = model.config, model.generation
@@ -140,10 +141,12 @@ def generate(
         k = check_draft(config, assistant.config if assistant else None, num_draft_tokens)
         shape = replace(shape, draft_tokens=k)
 
-    rules = Rules._make((sampling, stop_table, limits))
-    out = loop.generate(
-        model, assistant, padded, counts, rules, shape=shape, width=steps, fast=fast_prefill
-    )
+    embedded = None if embeddings is None else media.embedded(model, padded, counts, embeddings)
+    if embedded and embedded.horizons is not None:  # no chunk may end within an image
+        shape = replace(shape, chunk=width)
+
+    inputs = padded, counts, Rules._make((sampling, stop_table, limits)), embedded
+    out = loop.generate(model, assistant, *inputs, shape=shape, width=steps, fast=fast_prefill)
     _check_finite(out, counts)
     most = limits.max()
     return out._replace(tokens=out.tokens[:, :most], logprobs=out.logprobs[:, :most])

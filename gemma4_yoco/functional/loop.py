@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from gemma4_yoco.functional.static_cache import (
     CacheShape,
+    Embedded,
     SequenceCache,
     decode,
     empty,
@@ -50,6 +51,7 @@ def generate(
     prompts: Int[Array, "seqs _prompt"],
     lengths: Int[Array, " seqs"],
     rules: Rules,
+    embedded: Embedded | None = None,
     *,
     shape: CacheShape,
     width: int,
@@ -85,7 +87,7 @@ def generate(
         return TokenState(tokens, jnp.maximum(lengths + out.lengths - 1, 0), hidden)
 
     nothing = Generation(jnp.zeros(size, jnp.int32), zeros, jnp.zeros(size, jnp.float32), zeros)
-    logits, hidden, cache = prefill(model, empty(shape), prompts, lengths, fast=fast)
+    logits, hidden, cache = prefill(model, empty(shape), prompts, lengths, embedded, fast=fast)
     first = choose(_Progress(nothing, (rules.limits > 0) & (lengths > 0)), logits, cache)
     advance, state = decode_step, (first, cache)
     if shape.draft_tokens:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial, wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from gemma4_yoco.models.model import Model
 from gemma4_yoco.runtime import sharding
 from gemma4_yoco.runtime.compilation import jit
 from kv_layout import Batch, Cache, Geometry, ring_tables
+from kv_layout.batch import locate
 from pallas_kernels import Backend
 
 type Logits = Float[Array, "seqs vocab"]
@@ -40,6 +41,14 @@ class SequenceCache:
     kv: Cache
     lengths: Int[Array, " seqs"]
     shape: CacheShape = field(metadata={"static": True})
+
+
+class Embedded(NamedTuple):
+    """Prompts that are given as embeddings."""
+
+    values: Float[Array, "seqs width hidden"]
+    tokens: Int[Array, "seqs width"]  # with which per-layer inputs are looked up
+    horizons: Int[Array, "seqs width"] | None  # as in `Batch`
 
 
 def per_device(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -75,11 +84,19 @@ def _logits(
 
 
 def _append(
-    model: Model, cache: SequenceCache, tokens: Int[Array, "seqs n"], counts: Int[Array, " seqs"]
+    model: Model,
+    cache: SequenceCache,
+    tokens: Int[Array, "seqs n"],
+    counts: Int[Array, " seqs"],
+    embedded: Embedded | None = None,
 ) -> tuple[forward.States, Batch, SequenceCache]:
     """Packs the first `counts` tokens of each row, and runs the self-decoder on them."""
     lengths = cache.lengths + counts
     batch = forward.packed(tokens, counts, lengths, tables(cache.shape))
+    if embedded is not None:
+        sequence, offset, _ = locate(batch.query_starts, tokens.size)
+        values, _, horizons = jax.tree.map(lambda x: x[sequence, offset], embedded)
+        batch = replace(batch, embeddings=values, horizons=horizons)
     states, kv = forward.self_decoder(model, cache.kv, batch, backend=cache.shape.backend)
     return states, batch, replace(cache, kv=kv, lengths=lengths)
 
@@ -91,19 +108,25 @@ def prefill(
     cache: SequenceCache,
     tokens: Int[Array, "seqs width"],
     lengths: Int[Array, " seqs"],
+    embedded: Embedded | None = None,
     *,
     fast: bool,
 ) -> tuple[Logits, Hidden, SequenceCache]:
     shape, (seqs, width) = cache.shape, tokens.shape
     chunk = min(shape.chunk, width)
-    tokens = jnp.pad(tokens, ((0, 0), (0, -width % chunk)))
+    tokens, embedded = jax.tree.map(
+        lambda x: jnp.pad(x, [(0, 0), (0, -width % chunk), (0, 0)][: x.ndim]),
+        (tokens if embedded is None else embedded.tokens, embedded),
+    )
     cross_decoder = partial(forward.cross_decoder, model, backend=shape.backend)
 
     def add_chunk(i: Array, carry: tuple[Array, SequenceCache]) -> tuple[Array, SequenceCache]:
         newest, cache = carry
         counts = jnp.clip(lengths - i * chunk, 0, chunk)
-        columns = lax.dynamic_slice_in_dim(tokens, i * chunk, chunk, axis=1)
-        states, batch, cache = _append(model, cache, columns, counts)
+        columns, own = jax.tree.map(
+            lambda x: lax.dynamic_slice_in_dim(x, i * chunk, chunk, axis=1), (tokens, embedded)
+        )
+        states, batch, cache = _append(model, cache, columns, counts, own)
         if not fast:
             states = cross_decoder(states, cache.kv, batch)
         hidden = forward.last(states)[batch.query_starts[1:] - 1]
@@ -115,6 +138,8 @@ def prefill(
         # A prompt that ended in an earlier chunk has written nothing since, so its window is whole.
         newest = tokens[jnp.arange(seqs), lengths - 1]
         rows = Batch(newest, jnp.arange(seqs + 1), jnp.maximum(cache.lengths, 1), tables(shape), 1)
+        if embedded is not None:
+            rows = replace(rows, embeddings=embedded.values[jnp.arange(seqs), lengths - 1])
         hidden = forward.last(cross_decoder({-1: hidden}, cache.kv, rows))
     return _logits(model, cache, hidden, lengths > 0), hidden, cache
 

@@ -76,7 +76,7 @@ class Decoder(nnx.Module):
         self.vocabulary.untied = nnx.data(None)
 
     def layer_inputs(
-        self, tokens: Int[Array, " tokens"], layers: range, backend: Backend
+        self, tokens: Int[Array, " tokens"], embedded: Hidden, layers: range, backend: Backend
     ) -> Sequence[Any]:
         """What each layer of the self-decoder or cross-decoder takes beside the hidden states."""
         return [None] * len(layers)
@@ -86,8 +86,9 @@ class Decoder(nnx.Module):
     ) -> tuple[list[Hidden], Cache]:
         """Writes all KV. Returns the embeddings and each whole layer's output, and the cache."""
         contexts = self._contexts(batch, backend)
-        embedded = self.vocabulary.embed(contexts[0].batch.tokens)
-        states, residual, cache = self._run(self.config.self_layers, embedded, cache, contexts)
+        embedded = self._embedded(batch, contexts[0].batch)
+        layers = self.config.self_layers
+        states, residual, cache = self._run(layers, embedded, embedded, cache, contexts)
         if self.last_writer is None:
             hidden, _ = add_norm(residual, None, self.config.norm_eps, backend=backend)
         else:
@@ -103,14 +104,23 @@ class Decoder(nnx.Module):
     ) -> list[Hidden]:
         """Each layer's output for any suffix of each sequence. It reads KV and writes none."""
         contexts = self._contexts(batch, backend)
-        hidden = jnp.pad(hidden, ((0, contexts[0].batch.num_tokens - len(hidden)), (0, 0)))
-        states, residual, _ = self._run(self.config.cross_layers, hidden, cache, contexts)
+        embedded = self._embedded(batch, contexts[0].batch)
+        hidden = jnp.pad(hidden, ((0, len(embedded) - len(hidden)), (0, 0)))
+        states, residual, _ = self._run(self.config.cross_layers, hidden, embedded, cache, contexts)
         hidden, _ = add_norm(residual, None, self.config.norm_eps, backend=backend)
         return [state[: batch.num_tokens] for state in (*states, hidden)[1:]]
 
+    def _embedded(self, batch: Batch, padded: Batch) -> Hidden:
+        if batch.embeddings is None:
+            return self.vocabulary.embed(padded.tokens)
+        return jnp.pad(batch.embeddings, ((0, padded.num_tokens - batch.num_tokens), (0, 0)))
+
     def _contexts(self, batch: Batch, backend: Backend) -> list[LayerContext]:
+        batch = replace(batch, embeddings=None)  # so that layers are traced once, with or without
         if padding := padded_rows(batch.num_tokens, backend) - batch.num_tokens:
-            batch = replace(batch, tokens=jnp.pad(batch.tokens, (0, padding)))
+            by_token = batch.tokens, batch.horizons
+            tokens, horizons = jax.tree.map(lambda x: jnp.pad(x, (0, padding)), by_token)
+            batch = replace(batch, tokens=tokens, horizons=horizons)
         _, positions, _ = batch.places()
         kinds = [layer.attention for layer in self.config.layers]
         rotations: dict[object, Rotation] = {
@@ -124,11 +134,16 @@ class Decoder(nnx.Module):
         ]
 
     def _run(
-        self, layers: range, hidden: Hidden, cache: Cache, contexts: list[LayerContext]
+        self,
+        layers: range,
+        hidden: Hidden,
+        embedded: Hidden,
+        cache: Cache,
+        contexts: list[LayerContext],
     ) -> tuple[list[Hidden], Residual, Cache]:
         """Runs `layers`, and returns each one's input too. XLA drops those that go unused."""
         states, residual = [], Residual(hidden)
-        extras = self.layer_inputs(contexts[0].batch.tokens, layers, contexts[0].backend)
+        extras = self.layer_inputs(contexts[0].batch.tokens, embedded, layers, contexts[0].backend)
         for layer, extra in zip(layers, extras, strict=True):
             states.append(settle(residual, self.config.norm_eps).astype(hidden.dtype))
             pool = cache[self.config.layers[layer].attention.group]

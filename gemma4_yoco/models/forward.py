@@ -1,6 +1,7 @@
 """The pure functions that one step of a model is made of. Everything else jits and calls these."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -20,6 +21,8 @@ from pallas_kernels import Backend
 type States = dict[int, Hidden]
 type Top = tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]  # log-probabilities, and ids
 
+SOFT = -1  # in place of a token's id, where a tower gives its embedding
+
 _LOGIT_ROWS = 256  # at a time: 256 MiB of float32 with Gemma's vocabulary
 
 
@@ -35,6 +38,15 @@ def packed(
     sequence, offset, real = locate(starts, tokens.size)
     own = jnp.where(real, tokens[sequence, offset], 0)
     return Batch(own, starts, context_lens, tables, tokens.shape[1], lora_ids=lora_ids)
+
+
+def with_soft_tokens(model: Model, batch: Batch, soft_tokens: Hidden, pad_id: int) -> Batch:
+    """Takes each `SOFT` token's embedding from its row. Its per-layer input is the pad id's."""
+    is_soft = batch.tokens == SOFT
+    tokens = jnp.where(is_soft, pad_id, batch.tokens)
+    hard = model.decoder.vocabulary.embed(tokens)
+    embeddings = jnp.where(is_soft[:, None], soft_tokens[: len(tokens)], hard)
+    return replace(batch, tokens=tokens, embeddings=embeddings)
 
 
 def self_decoder(

@@ -169,10 +169,10 @@ class Gemma4(Decoder):
         self.cross_inputs = nnx.data(None)
 
     def layer_inputs(
-        self, tokens: Int[Array, " tokens"], layers: range, backend: Backend
+        self, tokens: Int[Array, " tokens"], embedded: Hidden, layers: range, backend: Backend
     ) -> Sequence[LayerInput | None]:
         inputs = self.self_inputs if layers == self.config.self_layers else self.cross_inputs
         if inputs is None or self.inputs_norm is None:
-            return super().layer_inputs(tokens, layers, backend)
-        values = inputs(tokens, self.vocabulary.embed(tokens), self.inputs_norm[...], backend)
+            return super().layer_inputs(tokens, embedded, layers, backend)
+        values = inputs(tokens, embedded, self.inputs_norm[...], backend)
         return [(values, jnp.int32(layer)) for layer in range(len(layers))]

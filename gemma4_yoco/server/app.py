@@ -153,6 +153,7 @@ def _served(engine: AsyncEngine, settings: Settings) -> Served:
         settings.max_queue,
         other_names=settings.other_model_names,
         loras=engine.loras,
+        media=engine.media.for_clients(),
     )
 
 

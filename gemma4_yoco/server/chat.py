@@ -4,6 +4,9 @@ import uuid
 from collections import Counter
 
 from gemma4_yoco.engine.async_engine import Token
+from gemma4_yoco.errors import PromptError, SettingError
+from gemma4_yoco.media.parts import Given
+from gemma4_yoco.media.processor import Expanded
 from gemma4_yoco.server import conversation
 from gemma4_yoco.server.calls import CallDelta
 from gemma4_yoco.server.choice import Piece
@@ -29,18 +32,34 @@ class ChatJob(Job):
 
         grammar = Grammar(tokenizer)
         tools = Tools(request, tokenizer, served.vocabulary, grammar)
-        self._prompt_text, thinking = conversation.render(request, tokenizer)
+        self._prompt_text, thinking, unread, last = conversation.render(
+            request, tokenizer, served.media
+        )
         most = request.max_completion_tokens or request.max_tokens
         ids = self._prompt_ids(self._prompt_text, most, "messages")
+        ids, media = self._with_media(ids, unread) if unread else (ids, ())
         room = served.room(ids, most, "messages")
         constraint = self._turn(grammar, tools, ids, thinking)
-        self._echo = self._begun_answer() if request.echo else ""
+        self._echo = (
+            text_of(last["content"]) if request.echo and last["role"] == "assistant" else ""
+        )
 
         logprobs = (request.top_logprobs or 0) if request.logprobs else None
         for number in range(request.n):
             params = request.sampling(number, most or room, logprobs, request.prompt_logprobs)
             choice = self._add_choice(ids, params, constraint, split_reasoning=True)
-            choice.call_reader = tools.reader(ids)
+            choice.call_reader, choice.media = tools.reader(ids), media
+
+    def _with_media(self, ids: list[int], unread: list[Given]) -> Expanded:
+        for name in ("truncate_prompt_tokens", "media_io_kwargs"):
+            if getattr(self._request, name):
+                raise ApiError(f"{name} cannot be used with images, audio or video", name)
+        try:
+            return self._served.media.expand(ids, unread, self._request.mm_processor_kwargs)
+        except SettingError as error:
+            raise ApiError(str(error), "mm_processor_kwargs") from None
+        except PromptError as error:
+            raise ApiError(str(error), "messages") from None
 
     def _turn(
         self, grammar: Grammar, tools: Tools, prompt: list[int], thinking: bool
@@ -59,10 +78,6 @@ class ChatJob(Job):
             thought = SHORT_TEXT if tools.forced else ANY_TEXT
         start = grammar.turn(prompt, answer, calls, thought)
         return self._constraint(grammar.source(start), param)
-
-    def _begun_answer(self) -> str:
-        last = conversation.messages(self._request)[-1]
-        return text_of(last["content"]) if last["role"] == "assistant" else ""
 
     def whole(self, pieces: list[list[Piece]]) -> Json:
         return super().whole(pieces) | self._about_prompt()

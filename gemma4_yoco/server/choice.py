@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from gemma4_yoco.engine.async_engine import Token
+from gemma4_yoco.media.item import MediaSpan
 from gemma4_yoco.sampling.params import SamplingParams
 from gemma4_yoco.server.calls import CallDelta, CallReader
 from gemma4_yoco.server.vocabulary import Constraint
@@ -45,6 +46,7 @@ class Choice:
     cache_salt: str | None = None
     lora: str | None = None
     transfer: object = None  # as the engine's `Request` takes it
+    media: tuple[MediaSpan, ...] = ()
     empty: bool = False  # for max_tokens=0: the engine's one token is dropped
     call_reader: CallReader | None = None
     eos_ids: Sequence[int] = ()  # the stop ids with which the model ends its turn

@@ -5,9 +5,11 @@ leaves the model without a call or its result is refused.
 """
 
 from itertools import pairwise, starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemma4_yoco.errors import PromptError
+from gemma4_yoco.media.parts import Given
+from gemma4_yoco.media.processor import MediaProcessor
 from gemma4_yoco.server.body import count_values
 from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.server.protocol import ChatMessage, ChatRequest, PastCall
@@ -23,27 +25,35 @@ _CALL_PARTS = ("tool_use", "tool_call", "function_call")  # LangChain's copies o
 _EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}  # gpt-oss knows three
 
 
-def render(request: ChatRequest, tokenizer: Tokenizer) -> tuple[str, bool]:
-    """The prompt's text, and whether it turns thinking on."""
+class Rendered(NamedTuple):
+    text: str
+    thinking: bool  # whether the text turns it on
+    media: list[Given]  # what its placeholders stand for
+    last: Message
+
+
+def render(request: ChatRequest, tokenizer: Tokenizer, media: MediaProcessor) -> Rendered:
     try:
         variables = _variables(request, tokenizer.chat_variables)
-        conversation = messages(request)
+        conversation = media.with_placeholders(_messages(request))
         if count_values([conversation, variables]) > MAX_VALUES:
             raise PromptError(f"messages and tools hold more than {MAX_VALUES:,} JSON values")
         opened = request.add_generation_prompt
         _check_results(conversation, may_end_in_calls=opened is False)
         text = tokenizer.chat_template.render(
-            _with_calls_joined(conversation),
+            joined := _with_calls_joined(conversation),
             variables,
             add_generation_prompt=not request.continue_final_message if opened is None else opened,
             continue_final_message=request.continue_final_message,
         )
     except PromptError as error:
         raise ApiError(str(error), "messages") from None
-    return text, bool({**tokenizer.chat_template.defaults, **variables}.get("enable_thinking"))
+    thinking = {**tokenizer.chat_template.defaults, **variables}.get("enable_thinking")
+    unread = media.in_chat(joined, variables.get("tools"))
+    return Rendered(text, bool(thinking), unread, conversation[-1])
 
 
-def messages(request: ChatRequest) -> list[Message]:
+def _messages(request: ChatRequest) -> list[Message]:
     return [_message(each, f"messages[{at}]") for at, each in enumerate(request.messages)]
 
 

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 
@@ -29,6 +30,7 @@ class Dispatcher:
         self._aborted: ApiError | None = None
         self._mail: deque[tuple[Ticket, Event]] = deque()
         self._woken = False
+        self._preparers = ThreadPoolExecutor(thread_name_prefix="prepare")
         metrics.held.set_function(lambda: self._held)
 
     @property
@@ -68,6 +70,12 @@ class Dispatcher:
             self._tickets.remove(ticket)
             ticket.close()
 
+    async def prepare(self, choice: Choice) -> None:
+        """The first image or clip loads a tower and compiles, on threads that text never needs."""
+        if choice.media:
+            work = partial(self.engine.prepare, _prompt_of(choice), choice.params)
+            await self._loop.run_in_executor(self._preparers, work)
+
     def hold(self, places: int) -> None:
         """Takes places in the queue, or gives them back."""
         if self._held + places > self._max_sequences:
@@ -97,6 +105,10 @@ class Dispatcher:
             ticket.receive(event)
 
 
+def _prompt_of(choice: Choice) -> Prompt:
+    return Prompt(np.array(choice.prompt), choice.cache_salt, choice.lora, media=choice.media)
+
+
 class Ticket:
     """One request's sequences in the engine."""
 
@@ -114,7 +126,7 @@ class Ticket:
         self._choices, self._places = choices, len(choices)
         for index, choice in enumerate(choices):
             request = Request(
-                Prompt(np.array(choice.prompt), choice.cache_salt, choice.lora),
+                _prompt_of(choice),
                 choice.params,
                 partial(self._post_token, index),
                 on_error=partial(dispatcher.post, self),

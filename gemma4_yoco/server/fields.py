@@ -10,7 +10,7 @@ WITHOUT_EFFECT = frozenset(
         *("user", "metadata", "safety_identifier", "session_id", "store"),  # for records
         *("service_tier", "priority", "prediction", "stream_interval"),  # for speed
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-        *("media_io_kwargs", "mm_processor_kwargs", "mm_payload", "return_mm_kwargs"),
+        *("mm_payload", "return_mm_kwargs"),
         *("length_penalty", "spaces_between_special_tokens", "guided_decoding_backend"),
         *("return_token_offsets", "routed_experts_prompt_start"),
         "verbosity",  # no model here has this setting

@@ -4,11 +4,12 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, ClassVar
 
 from gemma4_yoco.engine.async_engine import Token
+from gemma4_yoco.media.processor import MediaProcessor
 from gemma4_yoco.sampling.params import SamplingParams
 from gemma4_yoco.server.choice import Choice, Piece
 from gemma4_yoco.server.errors import ApiError
@@ -33,6 +34,7 @@ class Served:
     max_sequences: int  # that the server holds at once
     other_names: tuple[str, ...] = ()  # which requests may use too
     loras: tuple[str, ...] = ()  # a request picks an adapter by giving its name as the model
+    media: MediaProcessor = field(default_factory=MediaProcessor)
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name, *self.other_names, *self.loras):

@@ -132,6 +132,8 @@ class GenerationRequest(Strict):
     return_tokens_as_token_ids: bool = False
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
     request_id: str | None = Field(None, max_length=256)
+    mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: dict[str, Any] | None = None
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:

@@ -33,6 +33,7 @@ async def reply(
             ticket = open_until_done.enter_context(dispatcher.admit())
             # Templates, tokenizers and grammars take long enough to stall other clients' streams.
             exchange = await asyncio.to_thread(lambda: prepare(parse_object(body)))
+            await dispatcher.prepare(exchange.job.choices[0])
             ticket.submit(exchange.job.choices)
             open_until_done.enter_context(_watching(request, ticket))
             if exchange.streamed:

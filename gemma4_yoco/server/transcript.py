@@ -3,12 +3,15 @@
 import json
 import reprlib
 from collections import defaultdict
+from itertools import groupby
 from typing import Any
 
 from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.server.job import Json
 
 _MEDIA = ("image", "audio", "video", "file", "document")
+
+type Said = str | Json  # text, or a part of chat's that holds media
 
 
 class Transcript:
@@ -19,8 +22,8 @@ class Transcript:
         self.place = ""  # in the request, of the item that is being read
         self.places: dict[str, str] = {}  # where each message began, by chat's name for it
 
-    def say(self, role: str, text: str) -> None:
-        self._turn(role)["content"].append(text)
+    def say(self, role: str, *said: Said) -> None:
+        self._turn(role)["content"].extend(said)
 
     def think(self, text: str) -> None:
         if text:
@@ -37,8 +40,8 @@ class Transcript:
         call = {"id": call_id, "type": "function", "function": function}
         self._turn("assistant")["tool_calls"].append(call)
 
-    def answer(self, call_id: str, text: str) -> None:
-        self._begin("tool").update(content=[text], tool_call_id=[call_id])
+    def answer(self, call_id: str, *said: Said) -> None:
+        self._begin("tool").update(content=list(said), tool_call_id=[call_id])
 
     def as_chat(self, *, unfinished: bool) -> Json:
         """If `unfinished`, the last message is the start of the answer. It may be empty."""
@@ -50,7 +53,7 @@ class Transcript:
     def _messages(self) -> list[Json]:
         return [
             {"role": role, "content": ""}
-            | {key: each if key == "tool_calls" else "\n".join(each) for key, each in turn.items()}
+            | {key: each if key == "tool_calls" else _joined(each) for key, each in turn.items()}
             for role, turn in self._turns
         ]
 
@@ -63,6 +66,15 @@ class Transcript:
         self.places[f"messages[{len(self._turns)}]"] = self.place
         self._turns.append((role, defaultdict(list)))
         return self._turns[-1][1]
+
+
+def _joined(said: list[Said]) -> str | list[Json]:
+    parts: list[Any] = []
+    for is_text, run in groupby(said, lambda each: isinstance(each, str)):
+        own: list[Any] = list(run)
+        parts += [{"type": "text", "text": "\n".join(own)}] if is_text else own
+    has_media = any(part["type"] != "text" for part in parts)
+    return parts if has_media else "".join(part["text"] for part in parts)
 
 
 def function_tool(
@@ -79,6 +91,7 @@ def unreadable(part: object, where: str) -> ApiError:
         return ApiError(f"{where} must be an object", where, code="invalid_value")
     kind = part.get("type")
     if isinstance(kind, str) and any(medium in kind for medium in _MEDIA):
-        return ApiError(f"{where} holds {kind} content, but gemma4-yoco is text-only", where)
+        cause = "of media, only images and audio are read, from a URL or from base64"
+        return ApiError(f"{where} holds {kind} content that cannot be read: {cause}", where)
     cause = f"its type, {reprlib.repr(kind)}, is not read there, or a field is missing or wrong"
     return ApiError(f"{where} cannot be read: {cause}", where, code="invalid_value")

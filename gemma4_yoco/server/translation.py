@@ -49,7 +49,7 @@ def chat_job(served: Served, fields: Json, params: Mapping[str, str]) -> ChatJob
     except ApiError as error:
         if (param := error.param) is None:
             raise
-        mentions = rf"messages\[\d+\](\.\w+)*|^{re.escape(param)}"
+        mentions = rf"messages\[\d+\](\.content\[\d+\]|\.\w+)*|^{re.escape(param)}"
         message = re.sub(mentions, lambda found: renamed(found[0]), str(error))
         raise ApiError(message, renamed(param), status=error.status, code=error.code) from None
 

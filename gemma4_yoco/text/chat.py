@@ -7,7 +7,13 @@ from typing import Any
 
 from gemma4_yoco.errors import PromptError
 from gemma4_yoco.text.declarations import adapt_tools
-from gemma4_yoco.text.messages import adapt_messages, check_messages
+from gemma4_yoco.text.messages import (
+    PLACEHOLDERS,
+    Placeholder,
+    adapt_messages,
+    check_messages,
+    placeholders_in,
+)
 from gemma4_yoco.text.template import Message, Template
 
 __all__ = ["PER_CONVERSATION", "ChatTemplate", "Message", "check_messages"]
@@ -49,8 +55,7 @@ class ChatTemplate:
             raise PromptError("continue_final_message needs add_generation_prompt to be false")
         check_messages(messages)
         tools = variables.get("tools")
-        has_calls = any(message.get("tool_calls") for message in messages)
-        template = self.tool_use if tools or has_calls else self.plain
+        template = self._template_for(messages, tools)
         variables = {**variables, "add_generation_prompt": add_generation_prompt}
         if tools:
             variables["tools"] = adapt_tools(tools, template)
@@ -62,6 +67,17 @@ class ChatTemplate:
         if add_generation_prompt and _has_text_before_results(messages):
             return _reopened(template, messages, variables, text)
         return text
+
+    def placeholders(self, messages: Sequence[Message], tools: Any) -> list[Placeholder]:
+        """In the order in which they are rendered, where results follow their calls' order."""
+        if not any(placeholders_in(message.get("content")) for message in messages):
+            return []
+        adapted = adapt_messages(messages, self._template_for(messages, tools))
+        return [part for message in adapted for part in message.get(PLACEHOLDERS, ())]
+
+    def _template_for(self, messages: Sequence[Message], tools: Any) -> Template:
+        has_calls = any(message.get("tool_calls") for message in messages)
+        return self.tool_use if tools or has_calls else self.plain
 
     def stop_tokens(self, special: Sequence[str]) -> set[str]:
         """Those of the `special` tokens with which the template ends an answer, or calls."""

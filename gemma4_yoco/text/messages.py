@@ -12,7 +12,21 @@ type _Draft = dict[str, Any]  # our own copy of a message
 
 _ROLES = ("system", "developer", "user", "assistant", "model", "tool")
 _USUAL_ROLE = {"developer": "system", "model": "assistant"}  # few templates know these names
+PLACEHOLDERS = "_placeholders"  # the key under which an adapted message keeps its own
 _MEDIA = ("image", "audio", "video")
+
+
+class Placeholder(dict[str, Any]):
+    """A part that stands for an image, a clip or a video. Its `text` is the token for that."""
+
+    def __init__(self, modality: str, text: str, given: Any) -> None:
+        super().__init__(type=modality, text=text)
+        self.given = given
+
+
+def placeholders_in(content: Any) -> list[Placeholder]:
+    parts = content if isinstance(content, list | tuple) else ()
+    return [part for part in parts if isinstance(part, Placeholder)]
 
 
 def check_messages(messages: object) -> None:
@@ -48,9 +62,11 @@ def _check_part(part: object, where: str) -> None:
     fields = part if isinstance(part, Mapping) else {}
     if fields.get("type") == "text" and isinstance(fields.get("text"), str):
         return
+    if isinstance(part, Placeholder):
+        return
     for medium in _MEDIA:
         if medium in str(fields.get("type", list(fields))):  # image, image_url, input_audio...
-            raise PromptError(f"{where} holds {medium} content, but gemma4-yoco is text-only")
+            raise PromptError(f"{where} holds {medium} content, but this input is text-only")
     raise PromptError(f'{where} has a part that is not {{"type": "text", "text": "..."}}')
 
 
@@ -106,8 +122,10 @@ def _adapt(message: Message, template: Template) -> _Draft:
     content = draft.setdefault("content", "")
     if isinstance(content, Mapping):
         draft["content"] = _result_text(content)
-    elif not isinstance(content, str) and (not template.reads_parts or draft["role"] == "tool"):
-        draft["content"] = text_of(content)
+    elif not isinstance(content, str):
+        draft["content"] = _adapt_parts(content, draft["role"], template)
+    if media := placeholders_in(content):
+        draft[PLACEHOLDERS] = media
     if calls := draft.pop("tool_calls", None):  # templates test for the key, not for a call
         draft["tool_calls"] = [_adapt_call(call) for call in calls]
 
@@ -117,6 +135,17 @@ def _adapt(message: Message, template: Template) -> _Draft:
         if calls and content and template.refuses_text_beside_reasoning:
             draft[key], draft["content"] = f"{reasoning}\n\n{text_of(content)}", ""
     return draft
+
+
+def _adapt_parts(parts: Sequence[Any], role: str, template: Template) -> Any:
+    """Where a template has no place for media, their placeholders go in as text."""
+    media = placeholders_in(parts)
+    if media and role == "tool" and template.reads_media_in_results:
+        texts = [part for part in parts if not isinstance(part, Placeholder)]
+        return [{"type": "text", "text": text_of(texts)}, *media]
+    if role == "tool" or not template.reads_parts:
+        return text_of(parts)
+    return [{**part, "type": "text"} for part in parts]
 
 
 def _adapt_call(call: Mapping[str, Any]) -> dict[str, Any]:
@@ -130,7 +159,9 @@ def _with_one_system(drafts: list[_Draft]) -> list[_Draft]:
     count = next((at for at, m in enumerate(drafts) if m["role"] != "system"), len(drafts))
     text = "\n\n".join(text_of(message["content"]) for message in drafts[:count])
     rest = [m | {"role": "user"} if m["role"] == "system" else m for m in drafts[count:]]
-    return [drafts[0] | {"content": text}, *rest] if count else rest
+    media = [part for message in drafts[:count] for part in message.get(PLACEHOLDERS, ())]
+    joined = {"content": text} | ({PLACEHOLDERS: media} if media else {})
+    return [drafts[0] | joined, *rest] if count else rest
 
 
 def _with_results(drafts: list[_Draft]) -> list[tuple[_Draft, list[_Draft]]]:

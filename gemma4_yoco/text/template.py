@@ -91,6 +91,16 @@ class Template:
         return _MARK in self._sample(_USER, _RESULT | {"content": _MARK})
 
     @cached_property
+    def reads_media_in_results(self) -> bool:
+        """Whether an image in a tool's message has a place of its own, as in Gemma 4's."""
+        text = {"type": "text", "text": _MARK}
+        plain, shown = (
+            self._sample(_USER, _calling("f"), _RESULT | {"content": parts})
+            for parts in ([text], [text, {"type": "image"}])
+        )
+        return _MARK in shown and shown != plain and "'text'" not in shown
+
+    @cached_property
     def reads_late_system(self) -> bool:
         """Whether a system message is rendered anywhere but at the start."""
         return _MARK in self._sample(_USER, {"role": "system", "content": _MARK})

@@ -198,7 +198,10 @@ def test_new_lengths_and_settings_compile_nothing(bare, compilations):
         (lambda llm: llm.generate(5), "integer token ids"),
         (lambda llm: llm.generate(np.array(5)), "integer token ids"),
         (lambda llm: llm.generate(b"bytes"), "integer token ids"),
-        (lambda llm: llm.generate({"prompt": "a", "multi_modal_data": {}}), "text-only"),
+        (
+            lambda llm: llm.generate({"prompt": "a", "multi_modal_data": {"image": b""}}),
+            "text-only",
+        ),
         (lambda llm: llm.chat([{"role": "user", "content": [{"type": "image"}]}]), "text-only"),
         (lambda llm: llm.generate([1], SamplingParams(temperature=-1)), "temperature"),
         (lambda llm: llm.generate([1], SamplingParams(stop_token_ids=[256])), "stop id 256"),

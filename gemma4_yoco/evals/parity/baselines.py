@@ -1,12 +1,19 @@
 """What settings are held against. Each call loads its own weights, and leaves none behind."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
-from gemma4_yoco.checkpoint.to_transformers import import_peer, transformers_model
+from gemma4_yoco.checkpoint.to_transformers import (
+    import_peer,
+    transformers_inputs,
+    transformers_model,
+    with_towers,
+)
+from gemma4_yoco.engine.inputs import Prompt
 from gemma4_yoco.evals.engines import Engines, Setting
 from gemma4_yoco.llm import LLM
 from gemma4_yoco.sampling.params import SamplingParams
@@ -27,7 +34,7 @@ class Baseline(Protocol):
         self,
         engines: Engines,
         dtype: str,
-        prompts: list[list[int]],
+        prompts: list[Prompt],
         steps: int,
         forced: list[list[int]] | None = None,
     ) -> list[Trace]:
@@ -37,12 +44,13 @@ class Baseline(Protocol):
 def plain_engine(
     engines: Engines,
     dtype: str,
-    prompts: list[list[int]],
+    prompts: list[Prompt],
     steps: int,
     forced: list[list[int]] | None = None,
 ) -> list[Trace]:
     """Every layer on every token, one sequence at a time, with textbook attention."""
-    sizes = {"max_num_seqs": 1, "max_batch_tokens": _PLAIN_CHUNK, "kv_cache_bytes": None}
+    chunk = max([_PLAIN_CHUNK, *(len(span.item) for p in prompts for span in p.media)])
+    sizes = {"max_num_seqs": 1, "max_batch_tokens": chunk, "kv_cache_bytes": None}
     [llm] = engines.load([PLAIN], max(map(len, prompts)) + steps, dtype=dtype, **sizes).values()
     if forced is None:
         params = SamplingParams(max_tokens=steps, temperature=0, ignore_eos=True)
@@ -50,22 +58,27 @@ def plain_engine(
     return follow(llm, prompts, forced)
 
 
-def follow(llm: LLM, prompts: list[list[int]], forced: list[list[int]]) -> list[Trace]:
+def follow(llm: LLM, prompts: list[Prompt], forced: list[list[int]]) -> list[Trace]:
     """The distributions along given continuations, all from prefill."""
-    fed = [prompt + tokens[:-1] for prompt, tokens in zip(prompts, forced, strict=True)]
+    fed = [
+        replace(prompt, token_ids=np.array([*prompt.token_ids, *tokens[:-1]], np.int32))
+        for prompt, tokens in zip(prompts, forced, strict=True)
+    ]
     return list(map(Trace, forced, llm.next_logprobs(fed, last=len(forced[0]))))
 
 
 def transformers(
     engines: Engines,
     dtype: str,
-    prompts: list[list[int]],
+    prompts: list[Prompt],
     steps: int,
     forced: list[list[int]] | None = None,
 ) -> list[Trace]:
     torch, _ = import_peer()
     on_gpu = jax.default_backend() == "gpu" and torch.cuda.is_available()
     model = transformers_model(engines.checkpoint, dtype, "cuda" if on_gpu else "cpu")
+    if any(prompt.media for prompt in prompts):
+        model = with_towers(model, engines.config.towers)
     with torch.inference_mode():
         traces = [
             _decode(torch, model, prompt, steps, forced[i] if forced else None)
@@ -76,14 +89,15 @@ def transformers(
     return traces
 
 
-def _decode(
-    torch: Any, model: Any, prompt: list[int], steps: int, forced: list[int] | None
-) -> Trace:
-    tokens, rows, cache, pieces = [], [], None, _safe_pieces(prompt)
+def _decode(torch: Any, model: Any, prompt: Prompt, steps: int, forced: list[int] | None) -> Trace:
+    tokens, rows, cache, pieces = [], [], None, _safe_pieces(prompt.token_ids.tolist())
     for step in range(steps):
         for piece in pieces:
             ids = torch.tensor([piece], device=model.device)
-            output = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            media = (
+                {} if cache is not None else transformers_inputs(model, len(piece), prompt.media)
+            )
+            output = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1, **media)
             cache = output.past_key_values
         rows.append(output.logits[0, -1].float().log_softmax(-1).cpu().numpy())
         tokens.append(forced[step] if forced else int(rows[-1].argmax()))

@@ -5,11 +5,12 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
+from gemma4_yoco.engine.inputs import Prompt
 from gemma4_yoco.errors import PromptError
 from gemma4_yoco.evals.engines import Engines
 from gemma4_yoco.text.records import read_lines, read_records
 
-type Prompts = dict[str, list[int]]  # by name
+type Prompts = dict[str, Prompt]  # by name
 
 _TRADES = ("baker", "pilot", "judge", "farmer", "nurse", "tailor", "chemist", "sailor")
 _TOWNS = ("Lyon", "Osaka", "Quito", "Accra", "Perth", "Bergen", "Pune", "Tulsa")
@@ -26,7 +27,7 @@ def builtin_prompts(engines: Engines, steps: int) -> Prompts:
     prompts: Prompts = {}
     for length in sorted({min(length, longest) for length in lengths}):
         name = f"built-in {len(prompts) + 1}"
-        prompts[name] = engines.encode(name, _filler(engines, length), steps)
+        prompts[name] = _checked(name, _filler(engines, length), engines, steps)
     return prompts
 
 
@@ -43,21 +44,27 @@ def read_prompts(path: Path, engines: Engines, steps: int) -> Prompts:
     prompts: Prompts = {}
     for number, (where, value) in enumerate(records, 1):
         name = f"{where}, item {number}" if where in prompts else where  # an array on one line
-        prompts[name] = engines.encode(name, _prompt(name, value, engines), steps)
+        prompts[name] = _checked(name, value, engines, steps)
     return prompts
 
 
-def _prompt(where: str, value: Any, engines: Engines) -> Any:
+def _checked(where: str, value: Any, engines: Engines, steps: int) -> Prompt:
+    try:
+        return engines.inputs.prompt(_prompt(value, engines), steps)
+    except PromptError as error:
+        raise PromptError(f"{where}: {error}") from error
+
+
+def _prompt(value: Any, engines: Engines) -> Any:
     if not isinstance(value, dict):
         return value
     if ("prompt" in value) == ("messages" in value):
         keys = reprlib.repr(list(value))
-        raise PromptError(f'{where}: give exactly one of "prompt" and "messages", not {keys}')
-    try:
-        if "messages" in value:
-            return engines.tokenizer.encode_chat(value["messages"])
-    except PromptError as error:
-        raise PromptError(f"{where}: {error}") from error
+        raise PromptError(f'give exactly one of "prompt" and "messages", not {keys}')
+    if "messages" in value:
+        return engines.inputs.chat(value["messages"])
+    if "multi_modal_data" in value:
+        return {key: value[key] for key in ("prompt", "multi_modal_data")}
     return value["prompt"]
 
 

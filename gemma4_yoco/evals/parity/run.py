@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from gemma4_yoco.engine.inputs import Prompt
 from gemma4_yoco.errors import NonFiniteError, SettingError
 from gemma4_yoco.evals.engines import Engines, Setting
 from gemma4_yoco.evals.parity import baselines
@@ -77,7 +78,7 @@ def run(
 
 
 def check(
-    llm: LLM, prompts: list[list[int]], traces: list[Trace], tolerances: list[float]
+    llm: LLM, prompts: list[Prompt], traces: list[Trace], tolerances: list[float]
 ) -> list[Verdict]:
     """Prefill gathers several rows of a prompt; generating gathers one, and then decodes."""
     params = SamplingParams(

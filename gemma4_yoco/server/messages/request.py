@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from gemma4_yoco.server.errors import ApiError, unsupported
 from gemma4_yoco.server.job import Json
 from gemma4_yoco.server.protocol import MAX_TOOLS, Count, Generous, Items, Name, Schema, Strict
-from gemma4_yoco.server.transcript import Transcript, function_tool, unreadable
+from gemma4_yoco.server.transcript import Said, Transcript, function_tool, unreadable
 
 _PARAMS = {  # chat's fields, by their names here
     "stop": "stop_sequences",
@@ -24,8 +24,11 @@ _WITHOUT_EFFECT = {
     *("context_management", "billing_policy", "fallbacks", "fallback_credit_token"),
     *("server_timeout_minutes", "user_profile_id", "workspace_id"),
 }
-# Chat reads these as they are. The last two are vLLM's additions.
-_AS_IN_CHAT = {"temperature", "top_p", "top_k", "chat_template_kwargs", "cache_salt"}
+# Chat reads these as they are. The last three are vLLM's additions.
+_AS_IN_CHAT = {
+    *("temperature", "top_p", "top_k"),
+    *("chat_template_kwargs", "cache_salt", "mm_processor_kwargs"),
+}
 _EFFORTS = ((4096, "low"), (16384, "medium"))  # for a budget of thinking below so many tokens
 _SIGNED = "thought:"  # starts a signature that holds the thought, in base 64
 _BILLING = "x-anthropic-billing-header:"  # starts a system block that differs with each request
@@ -199,12 +202,15 @@ def _read_block(role: str, block: Json, transcript: Transcript, where: str) -> N
         case "assistant", {"type": "tool_use", "id": str(id), "name": str(name), "input": input}:
             transcript.call(id, name, input)
         case "user", {"type": "tool_result", "tool_use_id": str(id)}:
-            text = _text(block.get("content"), f"{where}.content")
-            transcript.answer(id, f"Error: {text}" if block.get("is_error") else text)
+            said = _said(block.get("content"), f"{where}.content")
+            if block.get("is_error"):
+                has_text = said and isinstance(said[0], str)
+                said[: bool(has_text)] = [f"Error: {said[0] if has_text else ''}"]
+            transcript.answer(id, *said)
         case "assistant", {"type": str(kind)} if _is_anthropics_own(kind):
             pass
         case _:
-            transcript.say(role, _block_text(block, where))
+            transcript.say(role, _block(block, where))
 
 
 def _is_anthropics_own(kind: str) -> bool:
@@ -226,6 +232,19 @@ def _text(content: object, where: str) -> str:
     if not isinstance(content, list):
         raise ApiError(f"{where} must be a string or a list of blocks", where)
     return "\n".join(_block_text(block, f"{where}[{at}]") for at, block in enumerate(content))
+
+
+def _said(content: object, where: str) -> list[Said]:
+    if isinstance(content, list):
+        return [_block(block, f"{where}[{at}]") for at, block in enumerate(content)]
+    return [_text(content, where)]
+
+
+def _block(block: Any, where: str) -> Said:
+    match block:
+        case {"type": "image" | "audio", "source": {"data": str()} | {"url": str()}}:
+            return block
+    return _block_text(block, where)
 
 
 def _block_text(block: Any, where: str) -> str:

@@ -19,7 +19,7 @@ from gemma4_yoco.server.protocol import (
     Schema,
     Strict,
 )
-from gemma4_yoco.server.transcript import Transcript, function_tool, unreadable
+from gemma4_yoco.server.transcript import Said, Transcript, function_tool, unreadable
 
 _PARAMS = {  # chat's fields, by their names here
     "messages": "input",
@@ -42,6 +42,7 @@ _AS_IN_CHAT = {
     *("repetition_penalty", "logit_bias", "ignore_eos", "skip_special_tokens"),
     *("stop", "include_stop_str_in_output", "structured_outputs", "include_reasoning"),
     *("chat_template_kwargs", "cache_salt", "vllm_xargs", "kv_transfer_params"),
+    *("mm_processor_kwargs", "media_io_kwargs"),
 }
 # What OpenAI's own tools did in a past turn. The text after them has their outcome.
 _HOSTED_ITEMS = {
@@ -202,10 +203,10 @@ def _read_item(item: Json, transcript: Transcript, where: str) -> None:
             for call in calls:
                 _read_chat_call(call, transcript, where)
         case {"role": "tool", "tool_call_id": str(id)}:
-            transcript.answer(id, _text(item.get("content"), f"{where}.content"))
+            transcript.answer(id, *_said(item.get("content"), f"{where}.content"))
         case {"role": "system" | "developer" | "user" | "assistant" as role, "content": content}:
-            text = _text(content, f"{where}.content")
-            transcript.say("system" if role == "developer" else role, text)
+            said = _said(content, f"{where}.content")
+            transcript.say("system" if role == "developer" else role, *said)
         case {"type": "reasoning"}:
             key = "content" if item.get("content") else "summary"
             transcript.think(_text(item.get(key), f"{where}.{key}"))
@@ -214,7 +215,7 @@ def _read_item(item: Json, transcript: Transcript, where: str) -> None:
         case {"type": "custom_tool_call", "call_id": str(id), "name": str(name), "input": str(a)}:
             transcript.call(id, name, a)
         case {"type": "function_call_output" | "custom_tool_call_output", "call_id": str(id)}:
-            transcript.answer(id, _text(item.get("output"), f"{where}.output"))
+            transcript.answer(id, *_said(item.get("output"), f"{where}.output"))
         case {"type": "item_reference" | "compaction"}:
             raise ApiError(f"{where} refers to stored items, and nothing is stored here", where)
         case {"type": str(kind)} if kind in _HOSTED_ITEMS:
@@ -237,6 +238,21 @@ def _text(content: object, where: str) -> str:
     if not isinstance(content, list):
         raise ApiError(f"{where} must be a string or a list of parts", where, code="invalid_value")
     return "\n".join(_part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
+
+
+def _said(content: object, where: str) -> list[Said]:
+    if content and isinstance(content, list):
+        return [_part(part, f"{where}[{index}]") for index, part in enumerate(content)]
+    return [_text(content, where)]
+
+
+def _part(part: Any, where: str) -> Said:
+    match part:
+        case {"type": "input_image" | "image_url", "image_url": str() | {"url": str()}}:
+            return part
+        case {"type": "input_audio", "input_audio": {"data": str()}}:
+            return part
+    return _part_text(part, where)
 
 
 def _part_text(part: object, where: str) -> str:

@@ -20,7 +20,7 @@ def test_e4b_on_a_gpu_matches_arithmetic_by_hand(run):
     }
     assert plan["sequence_bytes"] == 32768 * full + (512 + 16) * sliding
     assert plan["prefill_bytes"] == plan["sequence_bytes"] + 8192 * sliding
-    assert plan["kv_cache_bytes"] == (72 - 3) * GIB - plan["weight_bytes"]
+    assert plan["kv_cache_bytes"] == (72 - 3) * GIB - plan["weight_bytes"] - plan["tower_bytes"]
 
 
 def test_the_engine_has_pages_for_as_many_sequences_as_planned_and_no_more(run):
@@ -55,7 +55,7 @@ def test_weight_bytes_are_those_of_the_loaded_model(run, name):
 
 
 def test_a_model_that_does_not_fit_still_gets_its_plan(run):
-    result = run("plan", "--memory", "12GiB", model=E4B)
+    result = run("plan", "--memory", "12GiB", "--language-model-only", model=E4B)
     assert result.status == 0
     assert all(
         text in result.out

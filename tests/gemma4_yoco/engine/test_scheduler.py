@@ -19,6 +19,8 @@ from gemma4_yoco.engine.core import Engine
 from gemma4_yoco.engine.scheduler import Scheduler
 from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.engine.step_fns import Sampled
+from gemma4_yoco.media.item import MediaSpan
+from gemma4_yoco.models.forward import SOFT
 from kv_layout import Geometry, Group, StateGroup
 from kv_layout.offload import Move, Offload, Restore
 
@@ -27,6 +29,23 @@ MAX_LEN = 48
 
 def following(prefix):
     return hash(prefix) % 2
+
+
+def contents(sequence):
+    """Its tokens, with each soft one as its item and its place there."""
+    tokens = sequence.tokens.tolist()
+    for span in sequence.media:
+        tokens[span.start : span.stop] = span.item
+    return tuple(tokens)
+
+
+def add_media(sequence, rng, length, two_way):
+    """Items at the same places in every prompt, and mostly the same ones."""
+    for start in range(3, sequence.prompt_len - length, 2 * length + 1):
+        kind, stop = int(rng.random() < 0.2), start + length
+        item = [100 * (kind + 1) + row for row in range(length)]
+        sequence.tokens[start:stop] = 2
+        sequence.media += (MediaSpan(start, stop, bytes([kind]), two_way, item, "image"),)
 
 
 class Device:
@@ -52,6 +71,17 @@ class Device:
                         self.pages[block.group, target] = dict(page)
                 case Move(group, source, target):
                     self.pages[group, target] = dict(self.page(group, source))
+
+    def encode(self, step):
+        for item, tokens, start in step.placements:
+            own = np.s_[start : start + len(tokens)]
+            assert (step.batch.tokens[own] == SOFT).all()
+            step.batch.tokens[own] = [item[row] for row in tokens]
+            self.seen["cut"] += len(tokens) < len(item)
+            if self.limits.two_way:
+                owner = np.searchsorted(step.batch.query_starts, start, "right") - 1
+                last = step.batch.past_lens[owner] + own.stop - step.batch.query_starts[owner] - 1
+                assert len(tokens) == len(item) and (step.batch.horizons[own] == last).all()
 
     def page(self, group, page):
         assert page < self.limits.pages[group]
@@ -82,7 +112,7 @@ class Device:
                 results[i] = self.prefill(rows, batch, i), 0
 
         decodes, outputs = np.count_nonzero(batch.query_lens[: len(step.slots)]), step.outputs
-        assert sum(o.stop - o.start for o in outputs) <= decodes + self.max_rows
+        assert sum(o.stop - o.start for o in outputs) <= decodes + self.max_rows or step.placements
         new = np.zeros((len(outputs), 1 + self.limits.draft_tokens), int)
         chosen = Sampled(new, None, accepted=np.zeros(len(outputs), int))
         for i, output in enumerate(outputs):
@@ -148,15 +178,16 @@ def replace_kind(shape):
     return shape._replace(kind=Kind.MIXED) if shape.kind is Kind.PREFILL else None
 
 
-def simulate(geometry, spare, seed, **features):
+def simulate(geometry, spare, seed, media=(0, False), **features):
     """Random arrivals and cancellations, in pools that hold one sequence and `spare` bytes more."""
     rng = np.random.default_rng(seed)
     step = max(features["max_batch_tokens"], 2 * features.get("draft_tokens", 0) + 1)
     budget = memory.bytes_needed(geometry, MAX_LEN, 1, step) + spare
     limits = memory.fit(geometry, budget, MAX_LEN, max_model_len=MAX_LEN, **features)
+    limits = replace(limits, two_way=media[1])
     device = Device(geometry, limits, rng)
     engine = Engine(device, geometry, limits, progress=False)
-    device.shapes = set(engine.scheduler.packer.shapes())
+    device.shapes = {*engine.scheduler.packer.shapes(), *engine.scheduler.packer.media_shapes()}
 
     stems, coming = rng.integers(2, size=(3, MAX_LEN)), []
     for _ in range(30):
@@ -166,6 +197,8 @@ def simulate(geometry, spare, seed, **features):
         first = int(rng.integers(size)) if rng.random() < 0.2 else size - 1
         coming.append(Sequence(prompt, first, int(rng.integers(size, MAX_LEN)), first))
         coming[-1].has_grammar, coming[-1].client = size % 8 == 0, size % 3 or None
+        if media[0]:
+            add_media(coming[-1], rng, *media)
     sequences, cancelled = coming[:], set()
 
     def poll():
@@ -180,7 +213,7 @@ def simulate(geometry, spare, seed, **features):
         engine.run((), device, poll, device.max_rows)
 
     for sequence in sequences:
-        tokens, rows = tuple(sequence.tokens.tolist()), device.rows.get(sequence, [])
+        tokens, rows = contents(sequence), device.rows.get(sequence, [])
         for position in range(sequence.prompt_len, sequence.num_tokens):
             assert tokens[position] == following(tokens[:position])
         if sequence not in cancelled:
@@ -236,6 +269,32 @@ def test_every_sequence_reads_its_own_past_and_every_page_comes_back(
         draft_tokens=0 if kind == "recurrent" else drafts,
         decode_steps=decode_steps,
     )
+
+
+@settings(max_examples=25)
+@given(
+    window=st.integers(1, 20),
+    page_size=st.sampled_from([1, 2, 4, 16]),
+    spare=st.sampled_from([0, 100, 400, 100_000]),
+    seed=st.integers(0, 999),
+    max_num_seqs=st.sampled_from([1, 3, 64]),
+    max_batch_tokens=st.sampled_from([9, 10, 18, 100]),
+    host=st.sampled_from([0, 3000]),
+    drafts=st.sampled_from([0, 2]),
+    media=st.sampled_from([(2, True), (9, True), (5, False), (13, False)]),
+)
+def test_media_read_their_own_past_and_a_two_way_image_is_never_cut(
+    window, page_size, spare, seed, max_num_seqs, max_batch_tokens, host, drafts, media
+):
+    sizes = {"max_num_seqs": max_num_seqs, "max_batch_tokens": max_batch_tokens}
+    features = sizes | {"prefix_cache": True, "host_cache_bytes": host, "draft_tokens": drafts}
+    simulate(geometry_of("sliding", window, page_size), spare, seed, media, **features)
+
+
+def test_the_simulation_resumes_at_the_ends_of_media():
+    features = {"max_num_seqs": 3, "max_batch_tokens": 10, "prefix_cache": True}
+    seen = simulate(geometry_of("sliding", 9, 16), 100_000, 1, (9, True), **features)
+    assert seen[Move] and seen["cached_tokens"]
 
 
 def test_a_last_token_that_drafts_reached_early_is_not_published_as_fed():

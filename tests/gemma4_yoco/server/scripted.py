@@ -12,6 +12,7 @@ import openai
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from gemma4_yoco.engine.async_engine import Stats, Token
+from gemma4_yoco.media.processor import MediaProcessor
 from gemma4_yoco.sampling.params import GenerationDefaults
 from gemma4_yoco.sampling.validation import params_for
 from gemma4_yoco.server.run import Server, bind
@@ -28,6 +29,7 @@ class Scripted:
     """Says `script` and then a stop id. Where a mask forbids that, it takes } or the lowest id."""
 
     name, max_model_len, loras = "scripted", 2048, ()
+    media = MediaProcessor()
     defaults = GenerationDefaults(stop_ids=(EOS,))
 
     def __init__(self, tokenizer, vocab_size=300):

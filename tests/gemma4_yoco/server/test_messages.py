@@ -259,7 +259,10 @@ def said(*blocks):
         ({"messages": []}, "at least 1"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
         (said({"type": "image"}), "messages[0].content[0] holds image content"),
-        (said({"type": "document", "source": {"type": "url", "url": "a"}}), "text-only"),
+        (
+            said({"type": "document", "source": {"type": "url", "url": "a"}}),
+            "only images and audio",
+        ),
         (said({"type": "text"}), "messages[0].content[0] cannot be read"),
         (said({"type": "tool_result", "tool_use_id": "a", "content": 3}), "a string or"),
         (said({"type": "tool_result", "tool_use_id": "a"}) | {"system": "a"}, "messages[0] answ"),

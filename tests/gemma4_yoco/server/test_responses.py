@@ -253,7 +253,7 @@ def schema(value):
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
             "input[0].content[0]",
-            "text-only",
+            "input_image content that cannot be read",
         ),
         (
             {"instructions": "a", "input": [{"type": "function_call_output", "call_id": "1"}]},

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 
 from gemma4_yoco.checkpoint import open_checkpoint
 from gemma4_yoco.errors import PromptError
-from kv_layout.prefix import _TAIL
+from kv_layout.prefix import _LAST_FEW
 from tests.gemma4_yoco.text.families import (
     GEMMA_TEMPLATES,
     QWEN_TEMPLATES,
@@ -94,7 +94,7 @@ def test_a_continued_answer_follows_its_reasoning(render, name, content):
 def test_the_next_turn_keeps_a_prompt_up_to_where_its_state_is_saved(shared_data, name, thinking):
     encode = partial(published(shared_data, name).encode_chat, enable_thinking=thinking)
     answer = {"role": "assistant", "reasoning": "Hm", "content": "Noon"}
-    kept = encode([USER])[:-_TAIL]
+    kept = encode([USER])[:-_LAST_FEW]
     assert encode([USER, answer, USER])[: len(kept)] == kept
 
 

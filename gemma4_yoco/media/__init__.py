@@ -1,0 +1,1 @@
+"""Images, audio and video on the host: from files to what the towers read."""
