@@ -16,6 +16,15 @@ from gemma4_yoco.errors import CheckpointError
 _ARCHITECTURES = ("gemma4", "gemma4-assistant", "llama")
 _UNROTATED = 1e20  # llama.cpp divides the frequency of a channel that RoPE leaves alone by 1e30
 _GEMMA_STOPS = ("<eos>", "<turn|>", "<|tool_response>")
+_MEDIA_TOKENS = {
+    "boi_token_id": "<|image>",
+    "image_token_id": "<|image|>",
+    "video_token_id": "<|video|>",
+    "eoi_token_id": "<image|>",
+    "boa_token_id": "<|audio>",
+    "audio_token_id": "<|audio|>",
+    "eoa_token_index": "<audio|>",
+}
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
@@ -44,7 +53,9 @@ def config_of(header: Header, read_small: Callable[[Tensor], bytes]) -> dict[str
         return config | _llama(fields, header)
     config |= _gemma4(fields, header, read_small)
     if architecture == "gemma4":
-        return config
+        tokens = header.metadata.get("tokenizer.ggml.tokens")
+        known = tokens if isinstance(tokens, list) else []
+        return config | {k: known.index(own) for k, own in _MEDIA_TOKENS.items() if own in known}
     target = fields.integer("embedding_length_out")
     return {"model_type": "gemma4_assistant", "backbone_hidden_size": target, "text_config": config}
 

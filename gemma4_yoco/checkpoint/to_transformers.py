@@ -79,8 +79,10 @@ def with_towers(text: Any, towers: Towers) -> Any:
         "use_bidirectional_attention"
     ] = two_way
     config = transformers.AutoConfig.for_model(**fields)
-    # The text model that this makes is dropped, so it gets the smallest vocabulary.
-    config.text_config.vocab_size = config.text_config.vocab_size_per_layer_input = 1024
+    # The text model that this makes is dropped, so it is made small.
+    least = towers.config.pad_id + 1
+    config.text_config.vocab_size = config.text_config.vocab_size_per_layer_input = least
+    config.text_config.intermediate_size = config.text_config.moe_intermediate_size = 8
     with torch.device(text.device), import_module("transformers.initialization").no_init_weights():
         model = transformers.AutoModelForMultimodalLM.from_config(config, dtype=text.dtype)
     model.model.language_model, model.lm_head = text.model, text.lm_head

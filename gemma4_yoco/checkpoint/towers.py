@@ -17,6 +17,7 @@ from gemma4_yoco.checkpoint.fields import Fields
 from gemma4_yoco.checkpoint.hf_config import text_fields
 from gemma4_yoco.checkpoint.hf_config.media import parse_media
 from gemma4_yoco.checkpoint.inventory import FLOATS
+from gemma4_yoco.checkpoint.mmproj import Mmproj
 from gemma4_yoco.checkpoint.presets import TOWERS
 from gemma4_yoco.checkpoint.random_weights import random_array
 from gemma4_yoco.checkpoint.safetensors_files import PROCESSOR_CONFIG, Tensor
@@ -40,6 +41,7 @@ class Towers:
     config: MediaConfig | None
     why_not: str = "this model is text-only"  # if there is no config
     adapter: Adapter | None = None  # to merge in
+    mmproj: Mmproj | None = None
     config_json: Mapping[str, Any] = field(
         default_factory=dict, repr=False
     )  # in transformers' form
@@ -54,6 +56,12 @@ class Towers:
     def _reader(self, config: TowerConfig) -> Read:
         if (folder := self.checkpoint.folder) is None:
             return random_array
+        if mmproj := self.mmproj:
+            stored = dict(mmproj.tensors(progress=self.checkpoint.progress))
+            found = match_tower(self.checkpoint.name, config, stored)
+            return partial(_read_array, lambda name: mmproj.read(stored[found[name]]))
+        if snapshot := self.checkpoint.snapshot:
+            snapshot.fetch_weights(progress=self.checkpoint.progress)
         listed = safetensors_files.read_headers(folder, safetensors_files.weight_files(folder))
         tensors = match_tower(self.checkpoint.name, config, listed)
         return partial(_read_array, lambda name: safetensors_files.read_box(tensors[name]))
@@ -63,11 +71,15 @@ def open_towers(checkpoint: Checkpoint) -> Towers:
     """Reads small files only. A fault in the towers' config refuses media, and leaves text be."""
     base, adapter = checkpoint.merges or (checkpoint, None)
     config, processor = Fields(base.config_json, f"{base.name}/config.json"), Fields({}, "")
+    mmproj = None
     try:
         text = text_fields(config)
         if base.folder is None:
             config = Fields(TOWERS.get(base.name.removeprefix("random:"), {}), base.name)
             text = text.with_overrides(config.section("text_config").values)
+        elif base.gguf and base.config.family == "gemma4":
+            mmproj = Mmproj.beside(base.gguf)
+            config = config.with_overrides(mmproj.config(base.config.hidden_size))
         elif (file := base.folder / PROCESSOR_CONFIG).exists():
             processor = Fields.read(file)
         media = parse_media(config, text, processor)
@@ -75,7 +87,7 @@ def open_towers(checkpoint: Checkpoint) -> Towers:
         return Towers(base, None, f"this model runs text-only here: {error}")
     if media and base.manifest is not None:
         return Towers(base, None, "a converted checkpoint is text-only; give its source")
-    return Towers(base, media, adapter=adapter, config_json=config.values)
+    return Towers(base, media, adapter=adapter, mmproj=mmproj, config_json=config.values)
 
 
 def match_tower(source: str, config: TowerConfig, tensors: Iterable[Tensor]) -> dict[str, Tensor]:

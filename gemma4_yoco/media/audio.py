@@ -118,7 +118,7 @@ def _given(source: Any) -> tuple[Float32[np.ndarray, "frames channels"], int]:
     except ValueError:  # rows of different lengths
         samples = np.zeros(())
     is_audio = samples.ndim in (1, 2) and (samples.dtype.kind == "f" or samples.dtype == np.int16)
-    if not (is_audio and isinstance(rate, int | float | np.number) and rate % 1 == 0):
+    if not (is_audio and isinstance(rate, int | float | np.integer) and rate % 1 == 0):
         raise PromptError(
             "must be a URL, a path, bytes or (samples, rate), with samples in floats or int16"
         )

@@ -107,6 +107,8 @@ def e4b(args: argparse.Namespace) -> Results:
         targets.append(Target(name, pair[a] / pair[b] if pair else None, **bounds))
         print(targets[-1], flush=True)
 
+    for name in ("Gemma4ImageProcessor", "Gemma4ForConditionalGeneration"):
+        getattr(import_peer()[1], name)  # now: imports crawl while other threads trace
     settings: dict[str, Any] = {"max_num_seqs": 1, "prefix_cache": False, "dtype": "bfloat16"}
     settings |= {"max_model_len": 8448, "kv_cache_bytes": 2**30}
     repeats, length = 15, 8192

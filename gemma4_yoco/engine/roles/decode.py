@@ -29,7 +29,7 @@ from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.errors import TransferError
 from gemma4_yoco.runtime import link
 from kv_layout.page_pool import Key
-from kv_layout.prefix import Reservation
+from kv_layout.prefix import Reservation, whole_pages
 
 logger = logging.getLogger("gemma4_yoco")
 
@@ -117,7 +117,7 @@ class DecodeWorker(Worker):
         """Starts a sequence's pull, if it needs one. False if it must stay in the queue."""
         scheduler, transfer = self._scheduler, _transfer_of(sequence)
         hit = scheduler.match(sequence)
-        length = sequence.next_row - sequence.next_row % self._engine.geometry.page_size
+        length = whole_pages(sequence.next_row, self._engine.geometry.page_size, sequence.media)
         needed = self._prefixes.keys_of(sequence, length)
         if transfer.failed or hit >= length or not (keys := self._prefixes.missing(needed)):
             self._pass_on(sequence)

@@ -25,6 +25,7 @@ from gemma4_yoco.errors import TransferError
 from gemma4_yoco.runtime.link import Link
 from gemma4_yoco.sampling.params import SamplingParams
 from kv_layout.page_pool import Key
+from kv_layout.prefix import whole_pages
 
 _NO_TOKEN = Token(0, 0.0, {}, "length")
 
@@ -92,10 +93,10 @@ class PrefillWorker(Worker):
     def _sequence(self, request: Request, prompt: Prompt, params: SamplingParams) -> Sequence:
         # The decode worker computes the last token, and a prompt that is scored.
         wanted = len(prompt) - 1 if params.prompt_logprobs is None else 0
-        count = wanted - wanted % self._engine.geometry.page_size
+        count = whole_pages(wanted, self._engine.geometry.page_size, prompt.media)
         sequence = Sequence(prompt.token_ids[:count], count, count, request)
         sequence.cache_salt, sequence.lora = prompt.cache_salt, prompt.lora
-        sequence.client = request.client
+        sequence.client, sequence.media = request.client, prompt.media
         sequence.on_parked = partial(self._keep, sequence)
         return sequence
 

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 from gemma4_yoco import LLM
 from gemma4_yoco.engine.batching import Kind
 from gemma4_yoco.engine.generation import GenerateTask
+from gemma4_yoco.engine.inputs import Prompt
 from gemma4_yoco.engine.output import Completion
 from gemma4_yoco.evals.engines import Engines
 from gemma4_yoco.evals.parity import baselines
@@ -53,7 +54,7 @@ def test_the_baseline_avoids_the_lengths_at_which_torch_is_wrong_on_a_gpu(monkey
     functional = pytest.importorskip("torch").nn.functional
     pytest.importorskip("transformers")
     engines, right = Engines({"model": MODEL}), functional.scaled_dot_product_attention
-    prompts = [list(range(2, 2 + length)) for length in (1, 32, 33, 34, 65)]
+    prompts = [Prompt(np.arange(2, 2 + length)) for length in (1, 32, 33, 34, 65)]
     with monkeypatch.context() as whole:
         whole.setattr(baselines, "_safe_pieces", lambda prompt: [prompt])
         expected = baselines.transformers(engines, "float32", prompts, 2)
@@ -130,7 +131,7 @@ PLANTED = {  # with the verdicts for prompts of 1 and 45 tokens; the window is 2
 @pytest.mark.parametrize("plant", PLANTED)
 def test_planted_faults_are_caught(plant, monkeypatch):
     golden = load_file(MODEL / "golden.safetensors")
-    prompts = [golden[f"prompt.{i}"].tolist() for i in (0, 2)]
+    prompts = [Prompt(golden[f"prompt.{i}"]) for i in (0, 2)]
     traces = [Trace(golden[f"greedy.{i}"].tolist(), golden[f"logprobs.{i}"]) for i in (0, 2)]
     length = 512
     if plant:
@@ -190,7 +191,8 @@ def test_prompt_files_are_read_as_people_save_them(tmp_path, refusal):
     (tmp_path / "a.txt").write_bytes("one\r\n\r\ntwö\r\n".encode("utf-16"))
     (tmp_path / "a.json").write_text(json.dumps(["one", {"prompt": expected[1]}]), "utf-8-sig")
     for name in ("a.txt", "a.json"):
-        assert list(read_prompts(tmp_path / name, engines, 4).values()) == expected
+        prompts = read_prompts(tmp_path / name, engines, 4).values()
+        assert [prompt.token_ids.tolist() for prompt in prompts] == expected
 
     (file := tmp_path / "bad.jsonl").write_text('[2]\n{"text": "x"}\n')
     assert "bad.jsonl:2: give exactly one of" in refusal("parity", "--prompts", file)
