@@ -125,8 +125,10 @@ class QuantType(NamedTuple):
 
     def __call__(self, rows: UInt8[Array, "*rows bytes"]) -> Levels:
         blocks = rows.reshape(*rows.shape[:-1], -1, block_of(self.name)[1])
-        flat = jax.tree.map(lambda x: x.reshape(*rows.shape[:-1], -1), self.decode(blocks))
-        return Levels(*flat[:2], offsets=flat[2], element=self.format.element)  # type: ignore[call-arg]
+        levels, scales, offsets = jax.tree.map(
+            lambda x: x.reshape(*rows.shape[:-1], -1), self.decode(blocks)
+        )
+        return Levels(levels, scales, offsets=offsets, element=self.format.element)  # type: ignore[call-arg]
 
 
 TYPES = {

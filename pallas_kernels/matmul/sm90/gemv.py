@@ -96,6 +96,7 @@ def matmul(
         plgpu.barrier_wait(ready)
         stream.finish(combine, store, spread, by_group=bool(group))
 
+    threads: dict[str, Any] = {"num_threads": plan.warpgroups, "thread_name": "wg"}
     return common.kernel(
         gemv,
         grid={"tile": weights.outputs // TILE, "split": plan.splits},
@@ -108,7 +109,7 @@ def matmul(
             plgpu.SMEM((weights.inputs,), x.dtype),
             plgpu.Barrier(),
         ],
-        **({"num_threads": plan.warpgroups, "thread_name": "wg"} if plan.warpgroups > 1 else {}),
+        **(threads if plan.warpgroups > 1 else {}),
     )(x, weights)
 
 

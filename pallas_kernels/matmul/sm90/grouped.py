@@ -126,7 +126,7 @@ class GroupedWeights:
         scales = plgpu.layout_cast(conversion.as_float32(scales), WGMMA)
         if (groups := self._groups(x.shape[1])) < SWIZZLE_ROWS:  # the others were never written
             scales = jnp.where(common.iota(scales.shape, 1) < groups, scales, 0)
-        return pl.run_scoped(unscaled, plgpu.ACC(scales.shape, jnp.float32)) * scales
+        return pl.run_scoped(unscaled, plgpu.ACC((TILE, SWIZZLE_ROWS), jnp.float32)) * scales
 
     def finisher(self, place: Place, matrix: int) -> Callable[[Array], Array]:
         """Reads the rows' scales now, to hide their latency, and returns what applies them."""

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.matmul.sm90 import mxfp4
 from pallas_kernels.mosaic import common, hopper, internals
 from pallas_kernels.mosaic.common import STRIP, Ref
-from pallas_kernels.quantized import MXFP4, MXFP4_BLOCK, Quantized
+from pallas_kernels.quantized import FP8, MXFP4, MXFP4_BLOCK
 
 TILE = 64  # outputs
 
@@ -43,14 +43,14 @@ class Weights:
     @classmethod
     def of(
         cls,
-        weight: Float[Array, "*experts rows inputs"] | Quantized,
+        weight: Float[Array, "*experts rows inputs"] | FP8 | MXFP4,
         matrices: int = 1,
         bias: Float[Array, "*experts rows"] | None = None,
         interleaved: bool = False,
     ) -> Self:
         *experts, rows, _ = weight.shape
         shape = ((experts or [1])[0] * (1 if interleaved else matrices), rows // matrices, -1)
-        values, scales = weight if isinstance(weight, Quantized) else (weight, None)
+        values, scales = weight if isinstance(weight, FP8 | MXFP4) else (weight, None)
         values, scales, bias = jax.tree.map(lambda x: x.reshape(shape), (values, scales, bias))
         if isinstance(weight, MXFP4):
             scales = scales.reshape(shape[0], shape[1] // TILE, -1)
