@@ -266,9 +266,10 @@ class PrefixAllocator(Allocator):
         transfers, self._transfers = self._transfers, []
         return transfers
 
-    def idle_transfers(self) -> list[Transfer]:
+    def idle_transfers(self, tails: bool = False) -> list[Transfer]:
         """An empty transfer of each kind, with which to precompile their programs."""
-        transfers: list[Transfer] = [Move(name, NO_PAGE, NO_PAGE) for name in self._states]
+        moved = self._page_pools if tails else self._states
+        transfers: list[Transfer] = [Move(name, NO_PAGE, NO_PAGE) for name in moved]
         for name, size in self.host.block_pages.items() if self.host else ():
             block, nowhere = Block(name, ()), padded_ids((), size)
             transfers += [Offload(block, nowhere), Restore(block, nowhere)]

@@ -146,8 +146,9 @@ class EngineConfig:
         )
         self.device.check_fits(self.weight_bytes, memory.pool_bytes(self.geometry, limits.pages))
         memory.check_host_tier(self.geometry, limits.host_cache_bytes, count)
-        two_way = self.towers.config is not None and self.towers.config.two_way
-        return replace(limits, loras=tuple(self.adapters.by_name), two_way=two_way)
+        if media := self.towers.config:
+            limits = replace(limits, media=True, two_way=media.two_way)
+        return replace(limits, loras=tuple(self.adapters.by_name))
 
     def check(self) -> None:
         """Refuses all that can be refused without reading a weight."""

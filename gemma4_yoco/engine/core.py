@@ -117,7 +117,7 @@ class Engine:
             self.scheduler.always_mixed = True
             self._compile(self.scheduler.packer.shapes(), task)
             if prefixes := self.scheduler.prefixes:
-                self.runner.transfer(prefixes.idle_transfers())
+                self.runner.transfer(prefixes.idle_transfers(tails=self.limits.media))
 
     def prepare(self, media: Iterable[MediaSpan], task: Task, *, soft_rows: bool) -> None:
         """Loads these items' towers, and compiles what `warm_up` has left out for want of them.

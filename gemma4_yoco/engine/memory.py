@@ -35,6 +35,7 @@ class Limits:
     decode_steps: int = 1  # the most decode steps in one program
     fused_decode: bool = True  # decode is one program. Multi-step decode needs it
     loras: tuple[str, ...] = ()  # the adapters' names, in the order of their ids
+    media: bool = False  # whether prompts may have images or audio
     two_way: bool = False  # whether an image's tokens see its later ones
 
     @property

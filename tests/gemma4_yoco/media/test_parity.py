@@ -99,6 +99,14 @@ def test_a_saved_prefix_serves_its_own_image_alone(kind, tmp_path):
     assert check_answer(llm, kind, "image").cached_tokens == count
 
 
+@slow
+def test_quantised_weights_see_an_image_alike_with_fast_prefill_and_without():
+    fast, full = (engine(E4B, quantization="fp8", **way) for way in ({}, OTHER_WAY))
+    [ours], [theirs] = (llm.score(llm.inputs.chat(turn("both"))) for llm in (fast, full))
+    assert_close(ours, theirs)
+    assert np.abs(ours - goldens_of(E4B)["both"].prompt_logprobs).mean() < 0.5
+
+
 def test_a_causal_mask_over_an_image_is_noticed(monkeypatch):
     llm = fresh(B31)
     causal = replace(llm.inputs.media, config=replace(llm.inputs.media.config, two_way=False))
