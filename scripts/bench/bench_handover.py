@@ -14,6 +14,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -88,7 +89,7 @@ class Worker:
         link.STREAMS, link.CHUNK_BYTES = streams, chunk
         if self.engine:
             self.engine.stop()
-        settings = Settings(kv_timeout_seconds=3 if self.sizes != TINY else 60)
+        settings = Settings()
         self.engine, role = engine_and_role(self.llm, settings)
         if self.llm.config.role == "decode":  # without the programs that score a prompt
             self.engine._task = GenerateTask(self.llm.engine.runner)
@@ -243,6 +244,8 @@ class Pair:
 
     def compare(self, length: int, label: str = "") -> None:
         laps = []
+        with suppress(RuntimeError):  # the first pull opens the link
+            self.hand_over(fresh(length))
         for _ in range(1 + self.sizes.laps):
             lap = self.hand_over(prompt := fresh(length))
             if not label:
@@ -276,7 +279,7 @@ class Pair:
         self.workers[1].call("compile", (batch, PAGE, 2))
         prompts = np.stack([fresh(length) for _ in range(batch)])
         for prompt in prompts:
-            self.hand_over(prompt)
+            self.ask(self.decode, prompt)
         self.workers[1].call("pause")
         seconds = self.workers[1].call("decode_step", prompts)
         say(

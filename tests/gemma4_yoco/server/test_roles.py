@@ -25,7 +25,8 @@ SLIDING, RECURRENT, PAGE = "gemma4-e4b-like", "qwen3.5", 4
 SIZES = {"max_model_len": 128, "max_num_seqs": 1, "max_batch_tokens": 16, "page_size": PAGE}
 GREEDY = {"max_tokens": 4, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
 PREFILL = {"kv_transfer_params": {"do_remote_decode": True}}
-FP8 = {"kv_dtype": "fp8"}
+FP8, INT4 = {"kv_dtype": "fp8"}, {"quantization": "int4"}
+DRAFTS = {"draft": "random:tiny-assistant"}  # which looks a little further back than the window
 ADAPTERS = {"lora_modules": {"a": GOLDENS / "tuning" / "all-linear"}}
 PATH = "/v1/completions"
 rng = np.random.default_rng(0)
@@ -41,7 +42,7 @@ def _folders(tmp_path_factory):
 def load(model, role, **settings):
     """The plain sliding workers all have an adapter, and so share their programs."""
     settings = ADAPTERS if model == SLIDING and not settings else settings
-    config = resolve(EngineArgs(FOLDERS[model], **SIZES | settings), role=role)
+    config = resolve(EngineArgs(FOLDERS.get(model, model), **SIZES | settings), role=role)
     return LLM.of(config, InputProcessor.of(config))
 
 
@@ -169,6 +170,7 @@ def test_every_api_works_through_the_router(workers, decode):
             FP8 | {"tensor_parallel": 2},
         ),
         pytest.param(SLIDING, FP8, FP8 | {"tensor_parallel": 4}, marks=pytest.mark.slow),
+        pytest.param("random:tiny", INT4, INT4 | DRAFTS, marks=pytest.mark.slow),
         pytest.param(RECURRENT, {"tensor_parallel": 2}, {}, marks=pytest.mark.slow),
         pytest.param(
             RECURRENT,
