@@ -18,7 +18,10 @@ from gemma4_yoco.server.peers import is_allowed
 from gemma4_yoco.server.roles import engine_and_role
 from gemma4_yoco.server.settings import Settings
 from scripts.tools.check_workers import Cluster, tokens, with_tokenizer
-from tests.gemma4_yoco.goldens import GOLDENS, goldens_of
+from tests.gemma4_yoco.goldens import GOLDENS, assert_close, goldens_of
+from tests.gemma4_yoco.media import goldens as media
+from tests.gemma4_yoco.media.samples import picture, text
+from tests.gemma4_yoco.media.test_files import in_base64, saved
 from tests.gemma4_yoco.server.scripted import eventually, running
 
 SLIDING, RECURRENT, PAGE = "gemma4-e4b-like", "qwen3.5", 4
@@ -26,6 +29,7 @@ SIZES = {"max_model_len": 128, "max_num_seqs": 1, "max_batch_tokens": 16, "page_
 GREEDY = {"max_tokens": 4, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
 PREFILL = {"kv_transfer_params": {"do_remote_decode": True}}
 FP8, INT4 = {"kv_dtype": "fp8"}, {"quantization": "int4"}
+LAYER_MAJOR = {"kv_layout": "layer-major"}
 DRAFTS = {"draft": "random:tiny-assistant"}  # which looks a little further back than the window
 ADAPTERS = {"lora_modules": {"a": GOLDENS / "tuning" / "all-linear"}}
 PATH = "/v1/completions"
@@ -161,23 +165,14 @@ def test_every_api_works_through_the_router(workers, decode):
         assert router.json(PATH, body)["choices"] == decode.fetch(PATH, body).json["choices"]
 
 
+@pytest.mark.slow  # engine/test_blocks.py has the same moves, without the model's programs
 @pytest.mark.parametrize(
     ("model", "ours", "theirs"),
     [
-        (
-            SLIDING,
-            FP8 | {"kv_layout": "layer-major", "tensor_parallel": 4},
-            FP8 | {"tensor_parallel": 2},
-        ),
-        pytest.param(SLIDING, FP8, FP8 | {"tensor_parallel": 4}, marks=pytest.mark.slow),
-        pytest.param("random:tiny", INT4, INT4 | DRAFTS, marks=pytest.mark.slow),
-        pytest.param(RECURRENT, {"tensor_parallel": 2}, {}, marks=pytest.mark.slow),
-        pytest.param(
-            RECURRENT,
-            {},
-            {"kv_layout": "layer-major", "tensor_parallel": 2},
-            marks=pytest.mark.slow,
-        ),
+        (SLIDING, FP8 | LAYER_MAJOR | {"tensor_parallel": 4}, FP8 | {"tensor_parallel": 2}),
+        ("random:tiny", INT4, INT4 | DRAFTS),
+        (RECURRENT, {"tensor_parallel": 2}, {}),
+        (RECURRENT, {}, LAYER_MAJOR | {"tensor_parallel": 2}),
     ],
 )
 def test_the_two_sides_may_differ_in_layout_and_devices(workers, model, ours, theirs):
@@ -193,6 +188,39 @@ def test_adapters_and_salts_keep_their_pages_apart(prefill, decode):
     body = {"prompt": prompt} | held(prefill, prompt, model="a")
     assert "another model or adapter" in decode.fetch(PATH, body).text
     answer(decode, **body, model="a")
+
+
+@pytest.mark.parametrize("kind", [media.B12, pytest.param(media.E4B, marks=pytest.mark.slow)])
+def test_images_keep_their_keys(workers, kind):
+    sizes = media.SIZES | {"page_size": 16}
+    prefill, decode = (workers(media.MEDIA / kind, role, **sizes) for role in ("prefill", "decode"))
+
+    def chat(server, seed, question, **fields):
+        url = f"data:image/png;base64,{in_base64(saved(picture(seed)))}"
+        parts = [{"type": "image_url", "image_url": {"url": url}}, text(question)]
+        body = GREEDY | {"messages": [{"role": "user", "content": parts}], "logprobs": True}
+        reply = server.fetch("/v1/chat/completions", body | fields)
+        assert reply.status == 200, reply.text
+        return reply.json
+
+    def scores(reply):
+        return [token["logprob"] for token in reply["choices"][0]["logprobs"]["content"]]
+
+    def handed_over(*turn):
+        params = chat(prefill, *turn, **PREFILL)["kv_transfer_params"]
+        return chat(decode, *turn, kv_transfer_params=params)
+
+    question, replies = "And what is in this picture, if you look at it for long enough?", []
+    for seed in (1, 2):  # the same token ids
+        before = decode.metric("kv_pulled_tokens_total")
+        replies.append(reply := handed_over(seed, question))
+        whole = (reply["usage"]["prompt_tokens"] - 1) // 16 * 16
+        assert cached(reply) == decode.metric("kv_pulled_tokens_total") - before == whole
+        assert_close(scores(reply), scores(chat(decode, seed, question, cache_salt=str(seed))))
+    assert scores(replies[0]) != scores(replies[1])
+    golden = media.goldens_of(kind)["image"]
+    assert_close(scores(handed_over(0, "What is this?")), golden.logprobs)
+    assert not decode.metric("kv_failed_pulls_total")
 
 
 def test_only_missing_pages_and_the_last_window_are_pulled(prefill, decode, monkeypatch):
