@@ -1,5 +1,6 @@
 """Page allocation: on the host with `Allocator`, or inside jit with `ring_tables`."""
 
+import sys
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -35,18 +36,31 @@ class Holding:
     row: Int[np.ndarray, " width"]
     first: int = 0
     stop: int = 0
+    reported: int = 0  # `new_pages` has given those before this one
 
     def columns(self, first: int, stop: int) -> Int[np.ndarray, " pages"]:
         return np.arange(first, stop) % len(self.row)
 
     def append(self, pages: list[int]) -> None:
-        self.row[self.columns(self.stop, self.stop + len(pages))] = pages
+        if len(pages) == 1:  # as in decode, where NumPy's indexing would be most of the cost
+            self.row[self.stop % len(self.row)] = pages[0]
+        else:
+            self.row[self.columns(self.stop, self.stop + len(pages))] = pages
         self.stop += len(pages)
 
+    def pages(self, first: int, stop: int) -> list[int]:
+        start, count = first % len(self.row), max(stop - first, 0)
+        pages = self.row[start : start + count].tolist()
+        return pages + self.row[: count - len(pages)].tolist() if len(pages) < count else pages
+
     def drop(self, before: int) -> list[int]:
-        columns = self.columns(self.first, before)
-        pages = self.row[columns].tolist()
-        self.row[columns], self.first = NO_PAGE, max(before, self.first)
+        if before <= self.first:
+            return []
+        pages, start = self.pages(self.first, before), self.first % len(self.row)
+        self.row[start : start + len(pages)] = NO_PAGE
+        if (wrapped := start + len(pages) - len(self.row)) > 0:
+            self.row[:wrapped] = NO_PAGE
+        self.first = before
         return pages
 
 
@@ -114,6 +128,12 @@ class Allocator:
             if (first := min(self._first_seen(name, length), holding.stop)) > holding.first:
                 self._leave_behind(sequence, name, first)
 
+    def next_trim(self, length: int) -> int:
+        """The least length after this one at which `trim` may free a page."""
+        size = self.geometry.page_size
+        ends = ((self._first_seen(n, length) + 1) * size + w - 1 for n, w in self._windows.items())
+        return min(ends, default=sys.maxsize)
+
     def free(self, sequence: Hashable) -> None:
         for name, holding in self._held.pop(sequence, {}).items():
             # Last page first: a cached page is no use once one before it has been evicted.
@@ -130,6 +150,23 @@ class Allocator:
                 if sequence is not None:
                     table[row] = self._held[sequence][name].row
         return tables
+
+    def new_pages(self, sequences: Mapping[Hashable, int]) -> Int[np.ndarray, "entries 3"]:
+        """A row, a column and a page for each that these sequences have gained since the last call.
+
+        `sequences` gives each one's row. The groups' columns lie side by side.
+        """
+        entries: list[int] = []
+        for sequence, row in sequences.items():
+            before = 0
+            for holding in self._held[sequence].values():
+                width = len(holding.row)
+                if holding.reported < holding.stop:
+                    first, holding.reported = max(holding.first, holding.reported), holding.stop
+                    for index, page in enumerate(holding.pages(first, holding.stop), first):
+                        entries += row, before + index % width, page
+                before += width
+        return np.array(entries, np.int32).reshape(-1, 3)
 
     def _nothing(self) -> dict[str, Holding]:
         return {name: Holding(np.full(n, NO_PAGE, np.int32)) for name, n in self._widths.items()}

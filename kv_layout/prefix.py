@@ -204,7 +204,7 @@ class PrefixAllocator(Allocator):
         for name, holding in self._held[sequence].items():
             if name not in self._states:
                 first = max(trail.published, holding.first)
-                pages = holding.row[holding.columns(first, whole)].tolist()
+                pages = holding.pages(first, whole)
                 for page, key in zip(pages, keys[first:whole], strict=True):
                     self._page_pools[name].publish(page, key)
             elif fed == whole * size and whole <= trail.marks[-1]:
@@ -361,7 +361,7 @@ class PrefixAllocator(Allocator):
 
     def _leave_behind(self, sequence: Hashable, group: str, before: int) -> None:
         holding, page_pool = self._held[sequence][group], self._page_pools[group]
-        for mark in self._trails[sequence].marks:
+        for mark in (mark for mark in self._trails[sequence].marks if mark > holding.first):
             window = self._needed(group, mark)
             page_pool.release(holding.drop(min(window.start, before)), valued=False)
             page_pool.release(holding.drop(min(window.stop, before)))

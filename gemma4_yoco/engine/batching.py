@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Int
 
 from gemma4_yoco.engine.memory import Limits
+from gemma4_yoco.engine.page_tables import BULK, NewPages, padded_entries
 from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.media.item import Item
 from gemma4_yoco.models.forward import SOFT
@@ -68,15 +69,22 @@ class Placement(NamedTuple):
     start: int
 
 
+class TableInputs(NamedTuple):
+    slots: Int[np.ndarray, " seqs"]  # whose rows of the page tables are the batch's
+    new_pages: NewPages
+
+
 @dataclass
 class Step:
-    """The device fills in the decoding sequences' tokens, and their exact context lengths."""
+    """The device fills in the page tables, and the decoding sequences' tokens and exact lengths."""
 
     shape: StepShape
     batch: Batch
     slots: Int[np.ndarray, " decoding"]
     rows: Rows | None  # None if no output is wanted
     outputs: list[Output]
+    tables: TableInputs
+    bulk_pages: list[NewPages]  # to be set before it, since `tables` has no room for them
     num_steps: int = 1  # how many times the device repeats it, if it has no prompts
     admitted: list[Sequence] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)  # to be made before it
@@ -162,7 +170,7 @@ class Packer:
             padded(np.concatenate([np.zeros(len(decodes), np.int32), *prompts]), size),
             np.cumsum(padded(counts, seqs + 1), dtype=np.int32),
             padded(contexts, seqs),
-            self._allocator.tables(members, seqs),
+            {},
             *promises,
             lora_ids,
         )
@@ -178,8 +186,20 @@ class Packer:
                 shape.rows,
                 1 if shape.single else shape.rows,
             )
-        step = Step(shape, batch, padded([s.slot for s in decodes], decoding, most), rows, outputs)
+        slots = padded([s.slot if s else most for s in members], seqs, most)
+        new_pages, *bulk = self._new_pages([*decodes, *prefills], seqs, size if prefilling else 0)
+        tables = TableInputs(slots, new_pages)
+        step = Step(shape, batch, slots[:decoding], rows, outputs, tables, bulk)
         return self._with_media(step, len(decodes), prefills) if shape.media else step
+
+    def _new_pages(self, sequences: list[Sequence], seqs: int, tokens: int) -> list[NewPages]:
+        """First as many entries as the tokens of a step can need, then any others in bulk."""
+        limits, geometry = self._limits, self._allocator.geometry
+        each = -(-limits.decode_steps * (1 + limits.draft_tokens) // geometry.page_size)
+        room = len(geometry.groups) * (seqs * each + tokens // geometry.page_size)
+        entries = self._allocator.new_pages({sequence: sequence.slot for sequence in sequences})
+        rest = (entries[start : start + BULK] for start in range(room, len(entries), BULK))
+        return [padded_entries(entries[:room], room), *(padded_entries(own, BULK) for own in rest)]
 
     def _with_media(self, step: Step, decodes: int, prefills: Chunks) -> Step:
         """Marks the soft tokens. A decoding token's horizon is the device's to fill in."""

@@ -162,6 +162,8 @@ class Engine:
             coming = islice(self.scheduler.preview(), _PREVIEW_STEPS)
             self._compile(chain([step.shape], coming), task)
         self.runner.transfer(step.transfers)
+        for new_pages in step.bulk_pages:
+            self.runner.set_pages(new_pages)
         if step.shape.media:
             self.runner.encode(step)
         return task.launch(self.runner, step)

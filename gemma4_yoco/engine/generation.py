@@ -1,8 +1,10 @@
 """Generation as a task of the engine: a request goes in, and tokens come out one by one."""
 
 import math
+import os
 import secrets
 from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -16,7 +18,7 @@ from gemma4_yoco.engine.batching import Output, Step, padded
 from gemma4_yoco.engine.core import Rest
 from gemma4_yoco.engine.inputs import Prompt
 from gemma4_yoco.engine.model_runner import ModelRunner
-from gemma4_yoco.engine.programs import Pipeline, Values
+from gemma4_yoco.engine.programs import Pipeline, Program, Values
 from gemma4_yoco.engine.requests import Request, Token
 from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.engine.step_fns import RowSettings, Sampled
@@ -28,6 +30,11 @@ from gemma4_yoco.sampling.sampler import Sampling
 from gemma4_yoco.sampling.validation import stop_ids
 
 type Slots = Int32[np.ndarray, " rows"]
+
+_FEW_MASKS = 4
+_MASKS_PER_THREAD = 2
+_MASK_THREADS = min(os.cpu_count() or 1, 8)
+_mask_pool = ThreadPoolExecutor(_MASK_THREADS, thread_name_prefix="masks")
 
 
 @dataclass
@@ -81,9 +88,13 @@ class GenerateTask:
         programs = [step_fns.fill_slot, *runner.token_programs(step.shape)]
         values = self._slot_inputs(None) | self._step_inputs(runner, step)
         if step.rows:
-            programs += [step_fns.mask_logits, step_fns.sample_tokens]
             slots = runner.slots_of(step, len(step.rows.counts))
-            values |= self._mask_inputs([], len(slots)) | self._sampler_inputs(slots)
+            for count in (1, len(slots)):
+                masking, name, size = _masking(count, len(slots))
+                programs.append(masking)
+                values[name] = self._masks([], len(slots), size)
+            programs.append(step_fns.sample_tokens)
+            values |= self._sampler_inputs(slots)
             if self._expects_prompt_logprobs and step.shape.has_prompts:
                 programs.append(step_fns.prompt_logprobs)
                 values |= _targets(step, [])
@@ -148,8 +159,9 @@ class GenerateTask:
         programs, slots = [], runner.slots_of(step, len(values["logits"]))
         masked = [o for o in step.outputs if o.sequence.has_grammar and o.chooses]
         if masked:
-            programs.append(step_fns.mask_logits)
-            values |= self._mask_inputs(masked, len(slots))
+            masking, name, size = _masking(len(masked), len(slots))
+            programs.append(masking)
+            values[name] = self._masks(masked, len(slots), size)
         if runner.is_fused(step.shape):  # it has sampled all rows, without their masks
             slots = np.where(self._settings.has_grammar[slots], slots, np.int32(self._spare))
         if masked or (not runner.is_fused(step.shape) and self._needs_sampler(slots)):
@@ -170,7 +182,8 @@ class GenerateTask:
     def _step_inputs(self, runner: ModelRunner, step: Step) -> Values:
         if not runner.is_fused(step.shape):
             return runner.inputs(step)
-        inputs = step.batch, step.slots, self._settings_of(step.slots), np.int32(step.num_steps)
+        settings = self._settings_of(step.slots)
+        inputs = step.batch, step.tables, step.slots, settings, np.int32(step.num_steps)
         return {"decode_inputs": PackedInputs.of(inputs)}
 
     def _sampler_inputs(self, slots: Slots) -> Values:
@@ -189,16 +202,34 @@ class GenerateTask:
         inputs = np.int32(slot), padded(tokens, self._limits.max_model_len), processors
         return {"slot_inputs": PackedInputs.of(inputs)}
 
-    def _mask_inputs(self, outputs: list[Output], rows: int) -> Values:
-        allowed = np.full((rows, self._words), 2**32 - 1, np.uint32)
-        for output in outputs:
-            if not output.sequence.ended:
-                job = output.sequence.owner
+    def _masks(self, outputs: list[Output], rows: int, size: int) -> step_fns.Masks:
+        """`size` bitmasks, of which the first are these outputs'."""
+        allowed, index = np.empty((size, self._words), np.uint32), np.full(rows, -1, np.int32)
+        live = [output for output in outputs if not output.sequence.ended]
+
+        def compute(places: range) -> None:
+            for place in places:
+                job = live[place].sequence.owner
                 try:
-                    allowed[output.number] = job.request.constraint.mask().view(np.uint32)
+                    allowed[place] = job.request.constraint.mask().view(np.uint32)
+                    index[live[place].number] = place
                 except Exception as error:
                     job.error = error
-        return {"allowed": allowed}
+
+        # A grammar's mask is computed without the interpreter lock. This thread takes a share too.
+        threads = min(-(-len(live) // _MASKS_PER_THREAD), _MASK_THREADS) or 1
+        ours, *shares = (range(first, len(live), threads) for first in range(threads))
+        others = [_mask_pool.submit(compute, share) for share in shares]
+        compute(ours)
+        wait(others)
+        return PackedInputs.of((allowed, index))  # type: ignore[arg-type]
+
+
+def _masking(count: int, rows: int) -> tuple[Program, str, int]:
+    """The program that masks so many of the rows, its input, and the bitmasks that it takes."""
+    if count <= _FEW_MASKS < rows:
+        return step_fns.mask_few_logits, "few_masks", _FEW_MASKS
+    return step_fns.mask_logits, "masks", rows
 
 
 def _targets(step: Step, outputs: list[Output]) -> Values:

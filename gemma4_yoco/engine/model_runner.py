@@ -6,6 +6,7 @@ also gathers each output's last row, and the cross-decoder of those rows also ru
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from gemma4_yoco.engine import step_fns
 from gemma4_yoco.engine.batching import Kind, Step, StepShape, padded
 from gemma4_yoco.engine.encoder import Encoder
 from gemma4_yoco.engine.memory import Limits
+from gemma4_yoco.engine.page_tables import BULK, NewPages, PageTables, padded_entries
 from gemma4_yoco.engine.programs import Executables, Pipeline, Program, Values
 from gemma4_yoco.media.config import TowerConfig
 from gemma4_yoco.models.adapters import Stacks, with_adapters
@@ -36,6 +38,7 @@ from pallas_kernels import Backend
 class ModelRunner:
     # Programs update these in place.
     cache: Cache
+    page_tables: PageTables
     token_state: TokenState
     processors: LogitsProcessors
 
@@ -102,7 +105,8 @@ class ModelRunner:
         most = bucket(self.limits.max_num_seqs)  # fixed, so that it adds no shapes
         sequences = padded(step.rows.sequences if step.rows else (), most)
         last_rows = Rows(sequences, padded([1] * len(step.outputs), most), most, 1)
-        packed = PackedInputs.of((step.batch, step.slots, last_rows, self.slots_of(step, most)))
+        inputs = step.batch, step.tables, step.slots, last_rows, self.slots_of(step, most)
+        packed = PackedInputs.of(inputs)
         rows = {"rows": step.rows, "num_rows": step.shape.rows}
         soft_tokens = self.encoder.soft_tokens if step.shape.media else None
         return rows | {"step_inputs": packed, "soft_tokens": soft_tokens, "capture": capture}
@@ -122,6 +126,9 @@ class ModelRunner:
 
     def precompile(self, pipelines: Iterable[Pipeline]) -> None:
         resident = self._resident()
+        if self.limits.prefix_cache:
+            blank = {"new_pages": padded_entries(np.zeros((0, 3), np.int32), BULK)}
+            pipelines = chain(pipelines, [Pipeline([step_fns.set_pages], blank)])
         self.executables.precompile(Pipeline(p, resident | values) for p, values in pipelines)
 
     def update_weights(self, model: Model) -> None:
@@ -132,6 +139,9 @@ class ModelRunner:
             "vocabulary": model.decoder.vocabulary,
         }
 
+    def set_pages(self, new_pages: NewPages) -> None:
+        self.run([step_fns.set_pages], {"new_pages": new_pages})
+
     def transfer(self, transfers: list[Transfer]) -> None:
         if transfers:
             self.cache = make_transfers(self.cache, transfers)
@@ -139,7 +149,7 @@ class ModelRunner:
     @property
     def lost(self) -> bool:
         """Whether an interrupted launch has donated an array without keeping its successor."""
-        arrays = jax.tree.leaves((self.cache, self.token_state, self.processors))
+        arrays = jax.tree.leaves((self.cache, self.page_tables, self.token_state, self.processors))
         return any(array.is_deleted() for array in arrays)
 
     def recover(self) -> None:
@@ -148,7 +158,11 @@ class ModelRunner:
 
     def _resident(self) -> Values:
         state = {"cache": self.cache, "token_state": self.token_state}
-        return self._constants | state | {"processors": self.processors}
+        return (
+            self._constants
+            | state
+            | {"processors": self.processors, "page_tables": self.page_tables}
+        )
 
     def _allocate(self) -> None:
         slots, model = self.limits.max_num_seqs + 1, self.model
@@ -160,8 +174,8 @@ class ModelRunner:
         )
         neutral = LogitsProcessors.of(SamplingParams(), 0, ())
         processors = jax.tree.map(lambda row: jnp.asarray(np.stack([row] * slots)), neutral)
-        self.cache, self.token_state, self.processors = self._placed(
-            (cache, token_state, processors)
+        self.cache, self.page_tables, self.token_state, self.processors = self._placed(
+            (cache, PageTables.empty(self._geometry, self.limits), token_state, processors)
         )
 
     def _placed[T](self, arrays: T) -> T:

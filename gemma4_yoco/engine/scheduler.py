@@ -3,7 +3,8 @@
 Each step takes a token of every decoding sequence, and fills what is left of its budget with
 prompts, in chunks. A sequence is admitted once the pools can hold its prompt. If pages run out
 later, the youngest sequence gives up its own and starts again from the head of the queue. With no
-prompt to compute, one launch may run several decode steps.
+prompt to compute, one launch may run several decode steps. Steps with drafts take turns with steps
+of prompts.
 """
 
 import sys
@@ -55,6 +56,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         # Owners of pages that are on their way to or from another worker. Each lets go in time.
         self.parked: set[Hashable] = set()
+        self._had_prompts = False  # the last step
         self._slots = list(range(limits.max_num_seqs))
         self.refused: Sequence | None = None  # no use trying it again until another finishes
 
@@ -63,14 +65,16 @@ class Scheduler:
 
         The outputs of all steps but the last must have been received.
         """
-        for sequence in self.running[:]:
+        for sequence in [s for s in self.running if s.num_computed >= s.next_upkeep]:
             self._after_launch(sequence)
         admitted = self._admit()
         while True:
             kind, decodes, prefills, num_steps = self._plan()
             try:
                 for sequence, count in (decodes | prefills).items():
-                    self.allocator.extend(sequence, sequence.length_after(count))
+                    if (length := sequence.length_after(count)) > sequence.room:
+                        self.allocator.extend(sequence, length)
+                        sequence.room = length + -length % self._geometry.page_size
                 break
             except OutOfPagesError:
                 self._preempt(self.running[-1])
@@ -78,7 +82,7 @@ class Scheduler:
             return None
 
         step = self.packer.pack(kind, decodes, prefills)
-        step.num_steps = num_steps
+        step.num_steps, self._had_prompts = num_steps, bool(prefills)
         step.admitted = [sequence for sequence in admitted if sequence.slot >= 0]
         if self.prefixes:
             step.transfers = self.prefixes.drain()
@@ -137,6 +141,7 @@ class Scheduler:
         """The coming steps' shapes, assuming no early stop and no prefix hit, to precompile."""
         twin = Scheduler(self._geometry, replace(self._limits, prefix_cache=False))
         twin.always_mixed, twin.max_rows = self.always_mixed, self.max_rows
+        twin._had_prompts = self._had_prompts
         for sequence in self.running:
             if sequence.num_computed < sequence.length:
                 twin._start(copy := sequence.remainder(), 0)
@@ -155,6 +160,9 @@ class Scheduler:
         elif sequence.num_computed:
             self._publish(sequence)
             self.allocator.trim(sequence, sequence.num_computed)
+            known, size = min(sequence.num_tokens, sequence.num_computed), self._geometry.page_size
+            trim = self.allocator.next_trim(sequence.num_computed)
+            sequence.next_upkeep = min(known - known % size + size, trim, sequence.length)
         if sequence.retired and sequence.on_parked:
             self._leave_slot(sequence)
             self.parked.add(sequence)
@@ -246,7 +254,7 @@ class Scheduler:
             self.prefixes.resume(sequence)
         sequence.slot = self._slots.pop()
         sequence.num_computed, sequence.prefill_to = hit, sequence.num_tokens
-        sequence.stalled = False
+        sequence.stalled, sequence.room, sequence.next_upkeep = False, 0, 0
         self.running.append(sequence)
         if sequence.num_cached is None:
             sequence.num_cached = hit
@@ -265,11 +273,13 @@ class Scheduler:
         waited = (_next_media(s) for s in self.running if s.stalled)
         if len(decoding) + next(waited, 0) > self._limits.max_batch_tokens:
             decoding = []  # they wait for one step
+        drafts = self._limits.drafts_for(len(decoding)) and not all(s.has_grammar for s in decoding)
+        kind, size = (Kind.DRAFT, 1 + self._limits.draft_tokens) if drafts else (Kind.DECODE, 1)
+        if drafts and self._had_prompts and len(decoding) < len(self.running):
+            return kind, dict.fromkeys(decoding, size), {}, 1  # between two steps of prompts
         if prefills := self._chunks(len(decoding)):
             kind = Kind.MIXED if decoding or self.always_mixed else Kind.PREFILL
             return kind, dict.fromkeys(decoding, 1), prefills, 1
-        drafts = self._limits.drafts_for(len(decoding)) and not all(s.has_grammar for s in decoding)
-        kind, size = (Kind.DRAFT, 1 + self._limits.draft_tokens) if drafts else (Kind.DECODE, 1)
         # No more steps than every sequence is sure to last.
         left = (
             1 if s.has_grammar else (s.length - s.num_computed - s.drafts) // size for s in decoding

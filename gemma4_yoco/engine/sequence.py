@@ -32,6 +32,8 @@ class Sequence:
         self.slot = -1  # its row of the device's token state
         self.num_computed = 0  # by the steps planned so far, unconfirmed drafts aside
         self.prefill_to = self.num_tokens  # from there on, its tokens come from the device
+        self.room = 0  # the tokens that its pages are known to hold
+        self.next_upkeep = 0  # until it has computed so many, no page is to be published or freed
         self.drafts = 0  # in flight: so many more tokens may turn out to have been computed
         self.draft_steps = self.accepted = 0  # received so far
         self.in_flight = 0  # launches whose output it has yet to receive

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
+from gemma4_yoco.engine.page_tables import PageTables
 from gemma4_yoco.engine.programs import Values, program
 from gemma4_yoco.models import forward
 from gemma4_yoco.models.decoder import Hidden
@@ -30,6 +31,8 @@ from pallas_kernels import Backend
 
 type Logits = Float[Array, "rows vocab"]
 type Ints = Int[Array, " rows"]
+type Masks = PackedInputs[tuple[UInt32[Array, "masks words"], Ints]]
+type Tables = tuple[Ints, Int[Array, "entries 3"]]  # a step's `TableInputs`
 
 
 class Sampled(NamedTuple):
@@ -89,12 +92,18 @@ def encode(
     return {"soft_tokens": jnp.where(sources[:, None] >= 0, outputs[sources], soft_tokens)}
 
 
-@program(donates=("cache",))
+@program(donates=("page_tables",))
+def set_pages(page_tables: PageTables, new_pages: Int[Array, "entries 3"]) -> Values:
+    return {"page_tables": page_tables.updated(new_pages)}
+
+
+@program(donates=("cache", "page_tables"))
 def self_decoder(
     model: Model,
     cache: Cache,
+    page_tables: PageTables,
     token_state: TokenState,
-    step_inputs: PackedInputs[tuple[Batch, Ints, Rows, Ints]],
+    step_inputs: PackedInputs[tuple[Batch, Tables, Ints, Rows, Ints]],
     soft_tokens: Hidden | None,
     *,
     pad_id: int,
@@ -102,7 +111,8 @@ def self_decoder(
     capture: tuple[int, ...],
 ) -> Values:
     """The inputs are the batch and its decoding slots, then the outputs' last rows and slots."""
-    batch, decoding, rows, slots = step_inputs.unpack()
+    batch, tables, decoding, rows, slots = step_inputs.unpack()
+    batch, page_tables = _with_tables(batch, page_tables, *tables)
     batch = _with_newest_tokens(batch, token_state, decoding)
     if soft_tokens is not None:
         batch = forward.with_soft_tokens(model, batch, soft_tokens, pad_id)
@@ -110,7 +120,8 @@ def self_decoder(
     gathered, last_batch = forward.gather(states, batch, rows)
     # Only text's rows go this way, so that what follows is the same program with media or without.
     last_rows = LastRows(forward.last(gathered), replace(last_batch, embeddings=None), slots)
-    return {"states": states, "batch": batch, "last_rows": last_rows, "cache": cache}
+    results = {"states": states, "batch": batch, "last_rows": last_rows}
+    return results | {"cache": cache, "page_tables": page_tables}
 
 
 @program()
@@ -195,8 +206,16 @@ def predict(vocabulary: Vocabulary, states: forward.States, candidates: Ints | N
 
 
 @program()
-def mask_logits(logits: Logits, allowed: UInt32[Array, "rows words"]) -> Values:
-    return {"masked": apply_bitmask(logits, allowed)}
+def mask_logits(logits: Logits, masks: Masks) -> Values:
+    """Each row names its bitmask, or none by -1."""
+    allowed, index = masks.unpack()
+    return {"masked": jnp.where(index[:, None] < 0, logits, apply_bitmask(logits, allowed[index]))}
+
+
+@program()
+def mask_few_logits(logits: Logits, few_masks: Masks) -> Values:
+    """A bitmask is 32 KiB, so a few requests with grammars don't send one for every row."""
+    return mask_logits.function(logits, few_masks)
 
 
 @program(donates=("token_state",))
@@ -218,19 +237,21 @@ def sample_tokens(
 # Decode
 
 
-@program(donates=("cache", "token_state"))
+@program(donates=("cache", "page_tables", "token_state"))
 def decode_step(
     model: Model,
     cache: Cache,
+    page_tables: PageTables,
     token_state: TokenState,
     processors: LogitsProcessors,
-    decode_inputs: PackedInputs[tuple[Batch, Ints, RowSettings, Int[Array, ""]]],
+    decode_inputs: PackedInputs[tuple[Batch, Tables, Ints, RowSettings, Int[Array, ""]]],
     *,
     max_steps: int,
     backend: Backend,
 ) -> Values:
     """Up to `max_steps` decode steps, each with its sampling, and no host between them."""
-    batch, slots, settings, num_steps = decode_inputs.unpack()
+    batch, tables, slots, settings, num_steps = decode_inputs.unpack()
+    batch, page_tables = _with_tables(batch, page_tables, *tables)
 
     def advance(state: TokenState, cache: Cache) -> tuple[Logits, Sampled, TokenState, Cache]:
         own = _with_newest_tokens(batch, state, slots)
@@ -242,24 +263,27 @@ def decode_step(
         return logits, sampled, state, cache
 
     by_step = _blank(model, max_steps, len(slots))
-    return _multi_step(advance, num_steps, model, by_step, token_state, cache)
+    results = _multi_step(advance, num_steps, model, by_step, token_state, cache)
+    return results | {"page_tables": page_tables}
 
 
-@program(donates=("cache", "token_state"))
+@program(donates=("cache", "page_tables", "token_state"))
 def spec_decode_step(
     model: Model,
     assistant: Model | None,
     cache: Cache,
+    page_tables: PageTables,
     token_state: TokenState,
     processors: LogitsProcessors,
-    decode_inputs: PackedInputs[tuple[Batch, Ints, RowSettings, Int[Array, ""]]],
+    decode_inputs: PackedInputs[tuple[Batch, Tables, Ints, RowSettings, Int[Array, ""]]],
     *,
     num_drafts: int,
     max_steps: int,
     backend: Backend,
 ) -> Values:
     """As `decode_step`, with drafts. The batch's lengths say how far each sequence has pages."""
-    batch, slots, settings, num_steps = decode_inputs.unpack()
+    batch, tables, slots, settings, num_steps = decode_inputs.unpack()
+    batch, page_tables = _with_tables(batch, page_tables, *tables)
 
     def advance(state: TokenState, cache: Cache) -> tuple[Logits, Sampled, TokenState, Cache]:
         own: TokenState = jax.tree.map(lambda rows: rows[slots], state)
@@ -289,7 +313,8 @@ def spec_decode_step(
 
     by_step = _blank(model, max_steps, len(slots), num_drafts + 1)
     by_step = by_step._replace(accepted=by_step.tokens[..., 0])
-    return _multi_step(advance, num_steps, model, by_step, token_state, cache)
+    results = _multi_step(advance, num_steps, model, by_step, token_state, cache)
+    return results | {"page_tables": page_tables}
 
 
 def _multi_step(
@@ -314,6 +339,13 @@ def _multi_step(
 def _blank(model: Model, *shape: int) -> Sampled:
     top = _no_top((*shape, model.config.vocab_size))
     return Sampled(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32), top)
+
+
+def _with_tables(
+    batch: Batch, page_tables: PageTables, slots: Ints, new_pages: Int[Array, "entries 3"]
+) -> tuple[Batch, PageTables]:
+    page_tables = page_tables.updated(new_pages)
+    return page_tables.fill(batch, slots), page_tables
 
 
 def _with_newest_tokens(batch: Batch, state: TokenState, slots: Int[Array, " decoding"]) -> Batch:

@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import replace
 from unittest.mock import Mock
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 from gemma4_yoco.engine import memory
 from gemma4_yoco.engine.batching import Kind
 from gemma4_yoco.engine.core import Engine
+from gemma4_yoco.engine.page_tables import PageTables
 from gemma4_yoco.engine.scheduler import Scheduler
 from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.engine.step_fns import Sampled
@@ -56,6 +58,12 @@ class Device:
     def __init__(self, geometry, limits, rng):
         self.geometry, self.limits, self.rng = geometry, limits, rng
         self.pages, self.history, self.rows, self.seen = {}, {}, {}, Counter()
+        self.widths = dict(jax.eval_shape(lambda: PageTables.empty(geometry, limits)).widths)
+        self.tables = np.full((limits.max_num_seqs + 1, sum(self.widths.values())), -1)
+
+    def set_pages(self, new_pages):
+        slots, columns, pages = new_pages[new_pages[:, 0] < len(self.tables)].T
+        self.tables[slots, columns] = pages
 
     def precompile(self, pipelines):
         pass
@@ -94,6 +102,8 @@ class Device:
         assert step.num_steps == 1 or not any(
             output.sequence.has_grammar for output in step.outputs
         )
+        self.seen["bulk"] += len(step.bulk_pages)
+        self.set_pages(step.tables.new_pages)
         steps = [self.advance(step) for _ in range(step.num_steps)]
         return lambda: steps
 
@@ -105,7 +115,8 @@ class Device:
         assert batch.query_lens.max() <= batch.max_query_len
         assert batch.query_lens[: batch.decoding].max(initial=0) <= 1
         for i in np.flatnonzero(batch.query_lens):
-            rows = {name: table[i] for name, table in batch.page_tables.items()}
+            own = np.split(self.tables[step.tables.slots[i]], np.cumsum([*self.widths.values()]))
+            rows = dict(zip(self.widths, own, strict=False))
             if i < len(step.slots):
                 results[i] = self.decode(rows, step.slots[i], batch.context_lens[i], step)
             else:
@@ -385,6 +396,32 @@ def test_a_short_prompt_shares_a_step_with_long_ones_that_came_first():
     step = scheduler.next_step()
     assert [output.sequence for output in step.outputs] == [short]
     assert step.batch.query_starts[-1] == 8192
+
+
+def test_drafts_go_on_between_the_steps_of_a_long_prompt():
+    geometry = geometry_of("plain", page_size=16)
+    scheduler = Scheduler(geometry, memory.Limits(4096, 2, 512, {"global": 512}, draft_tokens=3))
+    scheduler.waiting.extend([talker := prompted([1] * 9, new=99), prompted([2] * 1400)])
+    kinds = []
+    for _ in range(6):
+        kinds.append(scheduler.next_step().shape.kind)
+        if kinds[-1] is Kind.DRAFT:
+            scheduler.confirm(talker, 3)
+    assert kinds == [Kind.PREFILL, Kind.DRAFT, Kind.MIXED, Kind.DRAFT, Kind.MIXED, Kind.DRAFT]
+
+
+def test_a_decode_step_sends_only_new_pages_and_a_long_hit_goes_ahead_in_bulk():
+    scheduler = scheduler_of(2, 8192)
+    scheduler.waiting.append(prompted([1] * 100_000, new=40))
+    decodes = [s for s in iter(scheduler.next_step, None) if not s.shape.has_prompts]
+    sent = [np.count_nonzero(step.tables.new_pages[:, 0] < 2) for step in decodes]
+    assert {step.tables.new_pages.shape for step in decodes} == {(1, 3)} and sum(sent) == 3
+
+    scheduler.waiting.append(prompted([1] * 100_000))
+    step = scheduler.next_step()
+    entries = np.concatenate([step.tables.new_pages, *step.bulk_pages])
+    assert len(step.bulk_pages) == 1
+    assert entries[entries[:, 0] < 2, 1].tolist() == list(range(100_000 // 16))
 
 
 def test_short_prompts_leave_half_of_each_step_to_a_long_one():

@@ -10,6 +10,7 @@ from gemma4_yoco.checkpoint import open_checkpoint, presets
 from gemma4_yoco.engine import memory
 from gemma4_yoco.engine.generation import GenerateTask
 from gemma4_yoco.engine.model_runner import ModelRunner
+from gemma4_yoco.engine.page_tables import PageTables
 from gemma4_yoco.engine.programs import Pipeline
 from gemma4_yoco.engine.scheduler import Scheduler
 from gemma4_yoco.engine.sequence import Sequence
@@ -44,7 +45,7 @@ class Abstract:
         )
         sequence = Sequence(np.ones(tokens, np.int32), tokens - rows, tokens + 1)
         limits = memory.Limits(tokens + 1, 1, max(tokens, 16), dict.fromkeys(names, pages))
-        scheduler = Scheduler(geometry, limits)
+        self.limits, scheduler = limits, Scheduler(geometry, limits)
         scheduler.waiting.append(sequence)
         self.prefill, self.decode = scheduler.next_step(), scheduler.next_step()
 
@@ -174,7 +175,9 @@ def test_published_shapes_lower_for_cuda_on_the_mosaic_kernels(name, layout, opt
             hidden.append(forward.last(states))
         return hidden, cache
 
-    plans = [(plan.batch, plan.rows) for plan in (abstract.prefill, abstract.decode)]
+    tables = PageTables.empty(abstract.geometry, abstract.limits)
+    steps = abstract.prefill, abstract.decode
+    plans = [(tables.fill(step.batch, step.tables.slots), step.rows) for step in steps]
     program = jax.jit(sharding.per_device(model.mesh, prefill_and_decode))
     lowered = program.trace(model, cache, *plans).lower(lowering_platforms=("cuda",))
     text = lowered.as_text()
