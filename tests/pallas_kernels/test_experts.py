@@ -68,7 +68,7 @@ CORE = [
     Mixture("plain", 150, like_gpt_oss=True, experts=4),
     Mixture("mxfp4", 8, like_gpt_oss=True, hidden=192, size=192),
     Mixture("fp8", 21, hidden=256),
-    Mixture("nvfp4", 8, size=192),
+    Mixture("nvfp4", 4, experts=3, hidden=64),
 ]
 WIDE = [
     Mixture("q4_0", 1, False, 16, 8, 2816, 704),

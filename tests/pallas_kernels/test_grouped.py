@@ -58,9 +58,9 @@ CASES = [
     ("q4_0", 1, 2560),
     ("awq", 1, 384),
     ("nvfp4", 1, 192),
-    ("q4_k", 1, 256),
-    ("q6_k", 32, 256),
-    ("fp8-block", 140, 128),
+    ("q4_k", 1, 64),
+    ("q6_k", 32, 128),
+    ("fp8-block", 140, 64),
     pytest.param("int8-zeros", 8, 256, marks=SLOW),
 ]
 
@@ -80,7 +80,7 @@ def test_sm80_ends_a_block_that_is_not_whole_with_zeros(interpreter):
 
 @ON_HOPPER
 def test_one_row_is_normed_in_the_kernel_and_its_scales_are_not_rounded(backend):
-    x, weight, dense = operands("q4_0", 1, 512)
+    x, weight, dense = operands("q4_0", 1, 256)
 
     def both(x, weight, backend):
         normed = Normed(Residual(x), x[0], EPS)

@@ -79,7 +79,7 @@ def test_the_config_alone_gives_the_formats_that_the_files_have(tmp_path, name):
     assert open_checkpoint(tmp_path).config == open_checkpoint(QUANTIZED / name).config
 
 
-@pytest.mark.parametrize("name", ["int4-asymmetric", "nvfp4"])
+@pytest.mark.parametrize("name", ["int4-asymmetric", pytest.param("nvfp4", marks=pytest.mark.slow)])
 def test_a_conversion_stays_packed_and_loads_bit_for_bit(tmp_path, monkeypatch, name):
     whole = load(QUANTIZED / name, embedding_quantization="int8")
     monkeypatch.setattr(stream, "_BLOCK_ELEMENTS", 2048)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from gemma4_yoco import load
+from gemma4_yoco import LLM, load
 from gemma4_yoco.checkpoint import open_checkpoint
 from gemma4_yoco.checkpoint.gguf_types import TYPES
 from gemma4_yoco.errors import CheckpointError
@@ -23,6 +23,7 @@ from pallas_kernels.quantized import dequantize
 from scripts.tools.write_gguf import write
 from tests.gemma4_yoco.goldens import (
     GOLDENS,
+    GREEDY,
     QUANTIZED,
     assert_close,
     assert_same_weights,
@@ -33,10 +34,11 @@ from tests.gemma4_yoco.goldens import (
 Q4_0 = QUANTIZED / "tiny-q4_0.gguf"
 
 
-def as_gguf(file, name, tokenizer=None, **options):
+def as_gguf(file, name, tokenizer=None, kind="F32", **options):
     config = json.loads((GOLDENS / name / "config.json").read_text())
     tensors = load_file(GOLDENS / name / "model.safetensors")
-    write(file, config, tensors, lambda _: "F32", tokenizer, **options)
+    tensors = {name: tensor for name, tensor in tensors.items() if "masked" not in name}
+    write(file, config, tensors, lambda _: kind, tokenizer, **options)
     return file
 
 
@@ -74,6 +76,17 @@ def test_an_assistant_loads_packed_and_is_no_model_of_its_own(tmp_path):
     np.testing.assert_array_equal(jax.jit(dequantize, static_argnums=1)(packed, "f4"), held[name])
     with pytest.raises(CheckpointError, match="cannot run alone"):
         open_checkpoint(file)
+
+
+@pytest.mark.slow
+def test_a_packed_assistant_drafts_for_a_packed_model_without_changing_its_tokens(tmp_path):
+    files = [tmp_path / name for name in ("model.gguf", "mtp.gguf")]
+    for file, name in zip(files, ("small-gemma4", "small-gemma4-assistant"), strict=True):
+        as_gguf(file, name, kind="Q8_0")
+    plain = LLM(files[0], max_model_len=32, max_num_seqs=1)
+    drafting = LLM(plain, max_model_len=32, max_num_seqs=1, draft=files[1])
+    (ours,), (expected,) = (llm.generate([[2, 300, 301]], GREEDY) for llm in (drafting, plain))
+    assert ours.token_ids == expected.token_ids and ours.accepted_length > 1
 
 
 def test_a_model_may_be_split_into_files(tmp_path):

@@ -141,7 +141,10 @@ def test_a_setting_that_would_change_nothing_is_refused():
         open_checkpoint("random:Qwen3.5-0.8B", embedding_quantization="int8")
 
 
-@pytest.mark.parametrize(("size", "gibibytes"), [("E4B", 7), ("26B-A4B", 22), ("31B", 22)])
+@pytest.mark.parametrize(
+    ("size", "gibibytes"),
+    [("E4B", 7), pytest.param("26B-A4B", 22, marks=pytest.mark.slow), ("31B", 22)],
+)
 def test_four_bit_models_have_room_for_8k_tokens_on_small_cards(size, gibibytes):
     settings = {"quantization": "int4", "max_model_len": 8192}
     settings |= {"embedding_quantization": "int8"} if size == "E4B" else {}
