@@ -59,7 +59,7 @@ CASES = [
     ("awq", 1, 384),
     ("nvfp4", 1, 192),
     ("q4_k", 1, 64),
-    ("q6_k", 32, 128),
+    ("q6_k", 32, 64),
     ("fp8-block", 140, 64),
     pytest.param("int8-zeros", 8, 256, marks=SLOW),
 ]

@@ -46,7 +46,7 @@ def edited(folder, name, quantization=None, tensors=lambda own: own):
         ("int4-asymmetric", "int4"),
         pytest.param("int8-channel", "int8", marks=pytest.mark.slow),
         ("fp8-dynamic", "fp8-w8a8"),
-        ("fp8-block", "fp8-block"),
+        pytest.param("fp8-block", "fp8-block", marks=pytest.mark.slow),
         ("nvfp4", "nvfp4"),
     ],
 )

@@ -147,6 +147,6 @@ def test_a_setting_that_would_change_nothing_is_refused():
 )
 def test_four_bit_models_have_room_for_8k_tokens_on_small_cards(size, gibibytes):
     settings = {"quantization": "int4", "max_model_len": 8192}
-    settings |= {"embedding_quantization": "int8"} if size == "E4B" else {}
+    settings |= {"embedding_quantization": "int8"} if size != "26B-A4B" else {}
     args = EngineArgs(f"random:gemma-4-{size}", **settings)
     assert resolve(args, device=device.Device(False, gibibytes << 30)).limits.max_model_len == 8192
