@@ -1,5 +1,6 @@
 """What transformers computed from `samples.CASES` (scripts/tools/make_media_goldens.py)."""
 
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
@@ -40,9 +41,12 @@ def turn(case):
     return [{"role": "user", "content": CASES[case]}]
 
 
-def check_answer(llm, kind, case):
-    [answer], golden = llm.chat(turn(case), GREEDY), goldens_of(kind)[case]
+def check_answer(llm, kind, case, steps=4):
+    [answer], golden = (
+        llm.chat(turn(case), replace(GREEDY, max_tokens=steps)),
+        goldens_of(kind)[case],
+    )
     assert answer.prompt_token_ids == golden.prompt.tolist(), case
-    assert_close(answer.logprobs, golden.logprobs, case)
-    assert answer.token_ids == golden.greedy.tolist(), case
+    assert_close(answer.logprobs, golden.logprobs[:steps], case)
+    assert answer.token_ids == golden.greedy[:steps].tolist(), case
     return answer

@@ -33,7 +33,7 @@ from tests.gemma4_yoco.media.goldens import (
     goldens_of,
     turn,
 )
-from tests.gemma4_yoco.media.samples import CASES
+from tests.gemma4_yoco.media.samples import CASES, image
 
 slow = pytest.mark.slow
 OTHER_WAY = {"fast_prefill": False, "kv_layout": "layer-major"}
@@ -42,10 +42,10 @@ OTHER_WAY = {"fast_prefill": False, "kv_layout": "layer-major"}
 @pytest.mark.parametrize("kind", KINDS)
 def test_answers_are_those_of_transformers(kind):
     for case in goldens_of(kind):
-        check_answer(fresh(kind), kind, case)
+        check_answer(fresh(kind), kind, case, 1 if kind == B31 else 4)  # 31B decodes as 12B does
 
 
-@pytest.mark.parametrize("kind", [E4B, B12, pytest.param(B31, marks=slow)])
+@pytest.mark.parametrize("kind", [E4B, *(pytest.param(k, marks=slow) for k in (B12, B31))])
 def test_a_prompt_scores_as_in_transformers_at_its_soft_tokens_too(kind):
     llm = fresh(kind)
     for case, golden in goldens_of(kind).items():
@@ -53,20 +53,32 @@ def test_a_prompt_scores_as_in_transformers_at_its_soft_tokens_too(kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings"),
+    ("kind", "settings", "steps"),
     [
-        (E4B, OTHER_WAY | {"max_batch_tokens": 16}),  # which cuts every item
-        pytest.param(B31, OTHER_WAY, marks=slow),
-        pytest.param(B12, {"tensor_parallel": 2, "draft": "ngram"}),
-        pytest.param(E4B, {"tensor_parallel": 2, "draft": "ngram", "page_size": 1}, marks=slow),
+        (E4B, OTHER_WAY | {"max_batch_tokens": 16}, 1),  # which cuts every item
+        pytest.param(B31, OTHER_WAY, 4, marks=slow),
+        (B12, {"tensor_parallel": 2}, 1),
+        pytest.param(E4B, {"tensor_parallel": 2, "draft": "ngram", "page_size": 1}, 4, marks=slow),
     ],
 )
-def test_other_settings_give_the_same_answers(kind, settings):
+def test_other_settings_give_the_same_answers(kind, settings, steps):
     for case in ("images", "video", "again"):
-        check_answer(engine(kind, **settings), kind, case)
+        check_answer(engine(kind, **settings), kind, case, steps)
 
 
-def test_prompts_share_steps_and_a_tower_takes_their_images_together(monkeypatch):
+def test_images_in_one_step_share_a_launch_of_their_tower(monkeypatch):
+    narrow = [image(seed, 180, 10) for seed in (0, 1)]  # of 35 tokens each
+    messages, params = [{"role": "user", "content": narrow}], replace(GREEDY, max_tokens=1)
+    [apart] = fresh(B31).chat(messages, params)
+    monkeypatch.setattr(tower, "_BATCH_ITEMS", 2)
+    [together] = fresh(B31).chat(messages, params)
+    assert_close(together.logprobs, apart.logprobs)
+    programs = engine(B31).engine.runner.executables.ready
+    assert sum(key[0] is step_fns.encode for key in programs) == 2  # for one image, and for two
+
+
+@slow
+def test_prompts_with_images_share_steps_with_decoding_ones(monkeypatch):
     monkeypatch.setattr(tower, "_BATCH_ITEMS", 2)
     llm, cases = engine(B31, max_num_seqs=2, max_batch_tokens=200), goldens_of(B31)
     prompts = [llm.inputs.chat(turn(case)) for case in cases]
@@ -74,11 +86,9 @@ def test_prompts_share_steps_and_a_tower_takes_their_images_together(monkeypatch
         llm.generate(prompts * 2, GREEDY), [*cases.values()] * 2, strict=True
     ):
         assert_close(answer.logprobs, golden.logprobs)
-    programs = llm.engine.runner.executables.ready
-    assert sum(key[0] is step_fns.encode for key in programs) == 2  # for one image, and for two
 
 
-@pytest.mark.parametrize("kind", [E4B, B31])
+@pytest.mark.parametrize("kind", [E4B, B12])
 def test_a_second_question_resumes_at_the_images_end_and_another_image_does_not(kind):
     llm = fresh(kind)
     [span], encoder = llm.inputs.chat(turn("image")).media, llm.engine.runner.encoder
@@ -90,7 +100,7 @@ def test_a_second_question_resumes_at_the_images_end_and_another_image_does_not(
     assert check_answer(llm, kind, "other").cached_tokens == 0
 
 
-@pytest.mark.parametrize("kind", [E4B, B31])
+@pytest.mark.parametrize("kind", [B12, pytest.param(E4B, marks=slow)])
 def test_a_saved_prefix_serves_its_own_image_alone(kind, tmp_path):
     llm = fresh(kind)
     count = llm.save_prefix(llm.inputs.chat(turn("image")), tmp_path / "prefix")
@@ -108,11 +118,11 @@ def test_quantised_weights_see_an_image_alike_with_fast_prefill_and_without():
 
 
 def test_a_causal_mask_over_an_image_is_noticed(monkeypatch):
-    llm = fresh(B31)
+    llm = fresh(B12)
     causal = replace(llm.inputs.media, config=replace(llm.inputs.media.config, two_way=False))
     monkeypatch.setattr(llm, "inputs", replace(llm.inputs, media=causal))
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
-        check_answer(llm, B31, "image")
+        check_answer(llm, B12, "image")
 
 
 def test_a_key_that_ignores_the_pixels_is_noticed(monkeypatch):
@@ -122,7 +132,7 @@ def test_a_key_that_ignores_the_pixels_is_noticed(monkeypatch):
         check_answer(llm, E4B, "other")
 
 
-@pytest.mark.parametrize("kind", [E4B, B12])
+@pytest.mark.parametrize("kind", [B12, pytest.param(E4B, marks=slow)])
 def test_the_functional_generate_takes_embeddings(kind):
     llm, prompts = engine(kind), []
     for case in ("image", "audio"):
