@@ -96,7 +96,7 @@ def normed_matmul(
 
 
 def _mosaic(backend: Backend) -> ModuleType | None:
-    return implementation("matmul", backend) if backend.is_mosaic else None
+    return implementation("matmul", backend) if Backend(backend).is_mosaic else None
 
 
 def _matmul(
