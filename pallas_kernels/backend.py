@@ -99,7 +99,7 @@ def choose_backend(
 
 
 def candidate(
-    name: str, groups: list[AnyGroup], dtype: DTypeLike, fp8_page_size: int | None = None
+    name: str, groups: Iterable[AnyGroup], dtype: DTypeLike, fp8_page_size: int | None = None
 ) -> tuple[Backend, str | None]:
     """The backend that suits the card and the pools, untried, and why `auto` takes XLA if so."""
     if name not in ("auto", *Backend):

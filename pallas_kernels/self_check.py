@@ -25,10 +25,12 @@ from pallas_kernels.attention.api import paged_attention
 from pallas_kernels.backend import Backend
 from pallas_kernels.card import current_card
 from pallas_kernels.gated_delta.api import gated_delta
+from pallas_kernels.grouped import Levels
 from pallas_kernels.grouped_matmul.api import experts
 from pallas_kernels.matmul.api import gated_matmul, matmul
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.types import Residual
+from pallas_kernels.quantized import quantize
 from pallas_kernels.rope.api import rotate_and_write
 from pallas_kernels.rope.types import Rotation
 
@@ -46,6 +48,7 @@ def failures(
 ) -> dict[str, str]:
     """For each case that these pools need, what went wrong, or "". `again` ignores kept results."""
     cases: dict[str, Case] = {"matmuls": _matmuls, "norm": _norm, "experts": _experts}
+    cases["quantised matmuls"] = _quantized_matmuls
     for group in groups:
         if isinstance(group, StateGroup):
             cases[f"recurrent state {group.key_dim} x {group.value_dim}"] = partial(_state, group)
@@ -76,8 +79,8 @@ def _compare(case: Case, backend: Backend, tolerance: float) -> str:
     for ours, truth in zip(*results, strict=True):
         ours, truth = ours.astype(np.float32), truth.astype(np.float32)
         size = np.linalg.norm(truth, axis=-1) + 1e-6
-        if not (error := np.max(np.linalg.norm(ours - truth, axis=-1) / size)) < tolerance:
-            return f"a result is {error:.0%} away from the XLA backend's"
+        if not (gap := np.max(np.linalg.norm(ours - truth, axis=-1) / size)) < tolerance:
+            return f"a result is {gap:.0%} away from the XLA backend's"
     return ""
 
 
@@ -159,6 +162,15 @@ def _matmuls(backend: Backend) -> Any:
         return gated, matmul(x[:1], weight, backend=backend).sum(0)
 
     return run(_normal(8, 2048), _normal(256, 2048, std=0.02))
+
+
+def _quantized_matmuls(backend: Backend) -> Any:
+    @jax.jit
+    def run(x: jax.Array, weight: jax.Array, scales: jax.Array) -> Any:
+        int4 = Levels(jnp.clip(3 * weight, -8, 7).astype(jnp.int8), scales).pack()  # type: ignore[call-arg]
+        return [matmul(x, own, backend=backend).sum(0) for own in (int4, quantize(weight))]
+
+    return run(_normal(8, 1024), _normal(128, 1024), _normal(128, 32).astype(np.float16))
 
 
 def _norm(backend: Backend) -> Any:

@@ -55,6 +55,7 @@ class Spans(NamedTuple):
         sound = jnp.all(inside | ~needed, axis=1) & (count <= width)
         lookahead = None
         if looks_ahead(batch, pool):
+            assert batch.horizons is not None
             _, position, real = batch.places()
             lookahead = jnp.where(real, batch.horizons - position, 0)
         return cls(

@@ -12,6 +12,10 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.norm.xla import sum_partials
 
 
+def glu(activation: Callable[[Array], Array], gate: Array, up: Array) -> Array:
+    return activation(gate) * up
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Gated:

@@ -353,11 +353,11 @@ def test_threads_take_turns(llm):
     assert tokens(results) == [golden.greedy.tolist() for golden in ALL]
 
 
-def test_fp8_pages_too_small_for_mosaic_are_refused_before_a_weight_is_read(monkeypatch):
-    monkeypatch.setattr(backend, "_device_obstacle", lambda: None)
+def test_a_dtype_that_mosaic_cannot_take_is_refused_before_a_weight_is_read(monkeypatch):
+    monkeypatch.setattr(backend, "_card_obstacle", lambda card: None)
     monkeypatch.setattr(Checkpoint, "load", lambda *_: pytest.fail("weights were loaded"))
-    with pytest.raises(ValueError, match="FP8 pages of 8 tokens or more, not 4"):
-        LLM("random:tiny", dtype="bfloat16", attention="mosaic", kv_dtype="fp8", page_size=4)
+    with pytest.raises(ValueError, match="need bfloat16, not float32"):
+        LLM("random:tiny", dtype="float32", attention="mosaic")
 
 
 def test_mosaic_is_refused_on_a_cpu_and_auto_says_once_what_it_chose(caplog):

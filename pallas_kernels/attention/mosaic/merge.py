@@ -90,8 +90,8 @@ def _as_tiles(
     ) -> None:
         token, head, part = map(lax.axis_index, ("token", "head", "part"))
         sequence, channels = sequences[token], pl.ds(part * _TILE, _TILE)
-        ours = jnp.maximum(sequence, 0), div(head, heads // kv_heads), slice(None)
-        ours = *ours, columns[token, head]
+        kv_head, column = div(head, heads // kv_heads), columns[token, head]
+        ours = jnp.maximum(sequence, 0), kv_head, slice(None), column
         tile = plgpu.load(means.at[*ours, channels], layout=layout, optimized=False)
         logs = plgpu.load(log_weights.at[ours], layout=layout.reduce(1), optimized=False)
         logs = common.across(logs, _TILE)

@@ -43,12 +43,12 @@ class Tiling(NamedTuple):
         return ROWS if self.by_channel else 2 * ROWS
 
     @property
-    def count(self) -> int:
+    def tiles(self) -> int:
         return -(-self.tokens // self.size)
 
     def members(self, spans: Spans) -> Int[Array, "2 tiles"]:
         """Each tile's range of sequences."""
-        edges = jnp.arange(self.count + 1)[:, None] * self.size
+        edges = jnp.arange(self.tiles + 1)[:, None] * self.size
         first, stop = spans.starts[1:] <= edges[:-1], spans.starts[:-1] < edges[1:]
         return jnp.stack([first.sum(1), stop.sum(1)])
 
@@ -60,7 +60,7 @@ class Tiling(NamedTuple):
 
     def locate(self, block: Array) -> tuple[Array, Array]:
         """A thread block's tile and head. Later tiles see more keys, so they start first."""
-        return self.count - 1 - div(block, self.heads), rem(block, self.heads)
+        return self.tiles - 1 - div(block, self.heads), rem(block, self.heads)
 
     def corner(self, tile: Array, wg: Array) -> tuple[Array, Array | int]:
         """A warpgroup's first token and channel."""

@@ -121,7 +121,7 @@ def attend(
         ring.drain()
 
     shape = seqs, kv_heads, splits, tiles * _PAIRS
-    results = common.kernel(
+    means, log_weights = common.kernel(
         decode_attention,
         grid={"sequence": seqs, "head": kv_heads, "part": splits * tiles},
         out_type=(
@@ -136,4 +136,4 @@ def attend(
     )(q.reshape(-1, dim), Rows.of(pool), layer[None], spans)
     sequence, offset, real = locate(spans.starts, tokens)
     columns = jnp.where(real, offset, 0)[:, None] * group + jnp.arange(heads) % group
-    return merge.merge(*results, jnp.where(real, sequence, -1), columns, sinks)
+    return merge.merge(means, log_weights, jnp.where(real, sequence, -1), columns, sinks)

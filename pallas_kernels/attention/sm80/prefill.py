@@ -100,7 +100,7 @@ def attend(
     room = ampere.SMEM_BYTES - tiling.by_channel * 2 * ROWS * block * 4
     out = common.kernel(
         prefill_attention,
-        grid={"block": tiling.count * heads},
+        grid={"block": tiling.tiles * heads},
         out_type=jax.ShapeDtypeStruct(flat.shape, q.dtype),
         scratch_types=[buffers(block, dim, room), halves if tiling.by_channel else None],
         num_threads=2,

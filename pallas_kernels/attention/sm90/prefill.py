@@ -151,7 +151,7 @@ def attend(
     halves = plgpu.SMEM((2, *_SCORES), jnp.float32, transforms=common.swizzled(jnp.float32))
     out = common.kernel(
         prefill_attention,
-        grid={"block": tiling.count * heads},
+        grid={"block": tiling.tiles * heads},
         out_type=jax.ShapeDtypeStruct(flat.shape, q.dtype),
         scratch_types={
             "q_smem": plgpu.SMEM((2, ROWS, width), q.dtype, transforms=SWIZZLED),

@@ -1,10 +1,13 @@
 """Dense matmuls of few rows, on `mma` and `cp.async`. More rows go to XLA."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels.grouped import Grouped
+from pallas_kernels.matmul.gated import glu
 from pallas_kernels.matmul.sm80 import tiled_gemm
 from pallas_kernels.matmul.sm80.tiled_gemm import FEW_ROWS, ROWS
 from pallas_kernels.matmul.sm80.weights import streamed
@@ -37,5 +40,5 @@ def matmul(
     """With an activation, `weight` is a gate on top of an up, and the result has one split."""
     rows = min(padded_rows(len(x)), FEW_ROWS)
     tiles = jnp.pad(x, ((0, -len(x) % rows), (0, 0))).reshape(-1, rows, x.shape[1])
-    combine = activation and (lambda gate, up: activation(gate) * up)
+    combine = activation and partial(glu, activation)
     return tiled_gemm.matmul(tiles, streamed(weight), combine)[:, : len(x)]  # type: ignore[arg-type]

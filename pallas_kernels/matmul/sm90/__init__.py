@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels.grouped import Grouped
+from pallas_kernels.matmul.gated import glu
 from pallas_kernels.matmul.sm90 import gated_gemm, gemv, tiled_gemm
 from pallas_kernels.matmul.sm90.stream import streamed
 from pallas_kernels.matmul.sm90.tuning import FEW_ROWS, MAX_ROWS
@@ -43,7 +44,7 @@ def matmul(
     """With an activation, `weight` is a gate on top of an up, and the result has one split."""
     if _is_one_row(len(x), weight):
         return row_matmul(x, weight, activation)[0]
-    combine = activation and partial(_glu, activation)
+    combine = activation and partial(glu, activation)
     if combine and len(x) > FEW_ROWS and not isinstance(weight, FP8 | Grouped):
         return gated_gemm.matmul(x, weight, combine)[None]
     weights = streamed(weight, matrices=2 if combine else 1)
@@ -54,16 +55,12 @@ def matmul(
 def row_matmul(
     x: gemv.Row, weight: Weight, activation: Activation | None
 ) -> tuple[Float[Array, "splits 1 outputs"], tuple[Array, Array | None] | None]:
-    combine = activation and partial(_glu, activation)
+    combine = activation and partial(glu, activation)
     return gemv.matmul(x, streamed(weight, matrices=2 if combine else 1), combine)
 
 
 def _is_one_row(rows: int, weight: Weight) -> bool:
     return rows == 1 and weight.shape[1] <= gemv.MAX_INPUTS
-
-
-def _glu(activation: Activation, gate: Array, up: Array) -> Array:
-    return activation(gate) * up
 
 
 def _tiled(x: Float[Array, "rows columns"]) -> Float[Array, "tiles tile_rows columns"]:
