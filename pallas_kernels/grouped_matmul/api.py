@@ -46,6 +46,6 @@ def experts(
     arrays = jax.tree.map(jnp.asarray, (gate_up, down, gate_up_bias, down_bias))
     stack = reference.Experts(*arrays, glu, interleaved)  # type: ignore[call-arg]
     module = implementation("grouped_matmul", backend)
-    if backend.is_mosaic and not module.suits(stack):
+    if Backend(backend).is_mosaic and not module.suits(stack):
         module = implementation("grouped_matmul", Backend.XLA)
     return module.mix(jnp.asarray(x), chosen, weights.astype(jnp.float32), stack).astype(x.dtype)

@@ -12,7 +12,7 @@ def add_norm(
 
     The Mosaic backend does it in one kernel where the width is a multiple of 8, from 128 up.
     """
-    if backend.is_mosaic:
+    if Backend(backend).is_mosaic:
         mosaic = implementation("norm", backend)
         if mosaic.suits(residual.hidden.shape[1]):
             return mosaic.add_norm(Normed(residual, weight, eps))

@@ -31,12 +31,15 @@ def rotate_and_write(
     The queries have the pool's dtype or, if it is quantised, that of `qkv`. On the Mosaic backend,
     whose partial sums may be float32, they are always bfloat16.
     """
-    dim, unquantized = pool.group.head_dim, jnp.bfloat16 if backend.is_mosaic else qkv.dtype
+    dim, unquantized = (
+        pool.group.head_dim,
+        jnp.bfloat16 if Backend(backend).is_mosaic else qkv.dtype,
+    )
     dtype = pool.data.dtype if pool.scales is None else unquantized
     qkv = qkv.reshape(*qkv.shape[:2], -1, dim)
     v_eps = eps if norm_values else None
     # The kernel rounds to FP8 with an instruction that cards before Ada lack.
-    fused = backend is Backend.MOSAIC or (backend.is_mosaic and pool.scales is None)
+    fused = backend is Backend.MOSAIC or (Backend(backend).is_mosaic and pool.scales is None)
     if fused and (mosaic := implementation("rope", backend)).suits(dim):
         places = (layer[None], *places_of(batch, pool))
         return mosaic.rotate_and_write(
