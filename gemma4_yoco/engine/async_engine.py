@@ -1,12 +1,14 @@
 """An engine on a thread of its own, which requests join and leave between steps."""
 
 import logging
+import sys
 import threading
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from gemma4_yoco.engine.batching import StepShape
 from gemma4_yoco.engine.core import Engine
 from gemma4_yoco.engine.generation import GenerateTask
 from gemma4_yoco.engine.inputs import InputProcessor, Prompt
@@ -19,11 +21,16 @@ __all__ = ["AsyncEngine", "Constraint", "Request", "Stats", "Token"]
 
 logger = logging.getLogger("gemma4_yoco")
 
+# Tracing is Python. While it runs, a step or a socket's write waits this long each time that it
+# wants the interpreter lock back. Python's default is 5 ms.
+_SWITCH_SECONDS = 1e-4
+
 
 @dataclass(kw_only=True)
 class Stats(Counters):
     running: int
     waiting: int
+    compiling: int = 0  # 1 while programs compile in the background
     pages: dict[str, int]
     free_pages: dict[str, int]  # held by no sequence; the prefix cache gives them up on demand
     transfers: Mapping[str, float] = field(default_factory=dict)  # a worker's, by the metric's name
@@ -47,10 +54,17 @@ class AsyncEngine:
         self._changed = threading.Condition()
         self._stopping = False
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
+        self._uncompiled: list[list[StepShape]] = []
+        self.compiling = False  # whether `compile_rest` is at work
 
-    def warm_up(self) -> None:
-        """Precompiles every program, so that no request waits for a compilation."""
-        self._engine.warm_up(self._task)
+    def warm_up(self, *, common_only: bool = False) -> None:
+        """Precompiles every program, or only a few that can stand in until `compile_rest` ends."""
+        self._uncompiled = self._engine.warm_up(self._task, common_only=common_only)
+
+    def compile_rest(self) -> None:
+        """Compiles in the background what `warm_up` has left. A failure stops the engine."""
+        self.compiling = True
+        threading.Thread(target=self._compile_rest, name="compile").start()
 
     def start(self) -> None:
         self._thread.start()
@@ -64,9 +78,9 @@ class AsyncEngine:
             self._thread.join()
 
     def prepare(self, prompt: Prompt, params: SamplingParams) -> None:
-        """Loads and compiles what a prompt's media need. `submit` would, and would block for it."""
+        """Loads and compiles what media or `prompt_logprobs` need. `submit` would block for it."""
         self._inputs.check_lora(prompt)
-        self._engine.prepare(prompt.media, self._task, soft_rows=params.prompt_logprobs is not None)
+        self._engine.prepare(prompt.media, self._task, scored=params.prompt_logprobs is not None)
 
     def submit(self, request: Request) -> None:
         prompt = self._inputs.prompt(request.prompt, room=1)
@@ -94,12 +108,29 @@ class AsyncEngine:
             **counters,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._arrivals),
+            compiling=int(self.compiling),
             pages=dict(pages),
             free_pages={name: scheduler.allocator.free_pages(name) for name in pages},
         )
 
     def _sequence(self, request: Request, prompt: Prompt, params: SamplingParams) -> Sequence:
         return self._task.sequence(request, prompt, params)
+
+    def _compile_rest(self) -> None:
+        interval = sys.getswitchinterval()
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        try:
+            for shapes in self._uncompiled:
+                if self._stopping:
+                    return
+                self._engine.add_shapes(shapes, self._task)
+        except BaseException as error:
+            logger.exception("a program failed to compile")
+            self.failure = error
+            self.stop()
+        finally:
+            sys.setswitchinterval(interval)
+            self.compiling = False
 
     def _serve(self) -> None:
         try:

@@ -1,6 +1,6 @@
 """A step as the device takes it: host arrays, padded to one of a few shapes."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from kv_layout.offload import Transfer
 
 PREFILL_SEQS = 32  # in one step; fixed, so that prefill programs differ by token count alone
 _MIN_MEDIA_TOKENS = 256  # in a step with soft tokens. Its programs are its own, and so are few
+_SHORT_PROMPT = 256  # tokens, which take hardly longer than fewer would
 
 type Chunks = dict[Sequence, int]  # how many tokens of each a step computes
 
@@ -43,6 +44,12 @@ class StepShape(NamedTuple):
     @property
     def has_prompts(self) -> bool:
         return self.kind in (Kind.PREFILL, Kind.MIXED)
+
+    def holds(self, other: "StepShape") -> bool:
+        """Whether a step of the other shape can be padded to this one."""
+        alike = (self.kind, self.single, self.media) == (other.kind, other.single, other.media)
+        rows = self.rows >= other.rows if other.rows else not self.rows
+        return alike and rows and self.tokens >= other.tokens
 
 
 class Output(NamedTuple):
@@ -100,7 +107,10 @@ class Packer:
         least = _MIN_MEDIA_TOKENS if media else MIN_TOKENS
         return min(bucket(tokens, least), self._limits.max_batch_tokens)
 
-    def pack(self, kind: Kind, decodes: Chunks, prefills: Chunks) -> Step:
+    def pack(
+        self, kind: Kind, decodes: Chunks, prefills: Chunks, ready: Collection[StepShape] = ()
+    ) -> Step:
+        """It takes the smallest of the `ready` shapes that holds the step, if any does."""
         outputs: list[Output] = []
         total = 0
         for sequence, count in (dict.fromkeys(decodes, 1) | prefills).items():
@@ -120,6 +130,8 @@ class Packer:
         rows = total and (bucket(total) if single else self.padded_size(total))
         tokens = self.padded_size(len(decodes) + sum(prefills.values()), media)
         shape = StepShape(kind, tokens if prefills else rows, rows, single, media)
+        if shape not in ready:
+            shape = min((larger for larger in ready if larger.holds(shape)), default=shape)
         return self._step(shape, decodes, prefills, outputs)
 
     def blank(self, shape: StepShape) -> Step:
@@ -138,6 +150,24 @@ class Packer:
             yield from (StepShape(Kind.MIXED, size, n, False) for n in sizes if n <= size)
         yield from (StepShape(Kind.DECODE, n, n, True) for n in counts)
         yield from (StepShape(Kind.DRAFT, n, n, True) for n in counts if limits.drafts_for(n))
+
+    def shapes_by_need(self) -> list[list[StepShape]]:
+        """`shapes` in four groups: the common ones, other decodes, other prompts, scored prompts.
+
+        The common ones hold any step of the next two groups, and fit a lone short request.
+        """
+        shapes = list(self.shapes())
+        most = {s.kind: s.rows for s in sorted(shapes, key=lambda s: s.rows) if s.single}
+        sizes = self.padded_size(_SHORT_PROMPT), self._limits.max_batch_tokens
+
+        def group(shape: StepShape) -> int:
+            if not shape.single:
+                return 3
+            if not shape.has_prompts:
+                return 0 if shape.rows in (1, most[shape.kind]) else 1
+            return 0 if shape.rows in (0, 1, most[shape.kind]) and shape.tokens in sizes else 2
+
+        return [[shape for shape in shapes if group(shape) == i] for i in range(4)]
 
     def media_shapes(self) -> Iterator[StepShape]:
         """Likewise, those of steps with soft tokens."""

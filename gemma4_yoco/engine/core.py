@@ -62,6 +62,7 @@ class Engine:
         self._lock, self._busy = threading.RLock(), False
         self._prepared: set[Hashable] = set()
         self._preparing = threading.Lock()
+        self._for_scores: list[StepShape] = []  # holds any step of a scored prompt
 
     def run(
         self,
@@ -111,28 +112,45 @@ class Engine:
                 self.scheduler.waiting.clear()
             self._compile(shapes, task)
 
-    def warm_up(self, task: Task) -> None:
-        """Compiles all that this kind of task can ever need."""
+    def warm_up(self, task: Task, *, common_only: bool = False) -> list[list[StepShape]]:
+        """Compiles all that this kind of task can ever need, or only the common shapes.
+
+        Returns the groups of shapes that are left for `add_shapes`, likeliest first. Until then,
+        steps are padded to the shapes that are ready.
+        """
         with self.exclusive():
-            self.scheduler.always_mixed = True
-            self._compile(self.scheduler.packer.shapes(), task)
+            self.scheduler.always_mixed, packer = True, self.scheduler.packer
+            now, *later = packer.shapes_by_need() if common_only else [list(packer.shapes())]
+            self._compile(now, task)
+            self.scheduler.ready = now if later else []
+            self._for_scores = [max(later[-1])] if later else []
             if prefixes := self.scheduler.prefixes:
                 self.runner.transfer(prefixes.idle_transfers(tails=self.limits.media))
+        return later
 
-    def prepare(self, media: Iterable[MediaSpan], task: Task, *, soft_rows: bool) -> None:
-        """Loads these items' towers, and compiles what `warm_up` has left out for want of them.
+    def add_shapes(self, shapes: list[StepShape], task: Task) -> None:
+        """Compiles shapes that `warm_up` has left. On a thread of its own, it holds up no step."""
+        with jax.set_mesh(None):
+            self._compile(shapes, task, quiet=True)
+        self.scheduler.ready.extend(shapes)
 
-        Any thread may call it while the engine runs, and holds up no step. `soft_rows` is for a
-        prompt that wants outputs of its soft tokens.
+    def prepare(self, media: Iterable[MediaSpan], task: Task, *, scored: bool) -> None:
+        """Loads these items' towers, and compiles what their prompt needs and `warm_up` left out.
+
+        Any thread may call it while the engine runs, and holds up no step. A prompt that is
+        `scored` wants outputs of all its tokens.
         """
+        if scored and self._for_scores:
+            self.add_shapes(self._for_scores, task)
+            self._for_scores = []
         items = {(span.item.tower, padded_length(span.item)): span.item for span in media}
-        needs = {*items, (task.kind, soft_rows)}
+        needs = {*items, (task.kind, scored)}
         if not items or needs <= self._prepared:
             return
         with self._preparing, jax.set_mesh(None):
             towers = self.runner.encoder.pipelines(items.values())
             shapes = self.scheduler.packer.media_shapes() if self.scheduler.always_mixed else ()
-            self._compile((s for s in shapes if soft_rows or s.single), task, towers)
+            self._compile((s for s in shapes if scored or s.single), task, towers)
             self._prepared |= needs
 
     @contextmanager
@@ -184,12 +202,16 @@ class Engine:
                 self.end(sequence)
 
     def _compile(
-        self, shapes: Iterable[StepShape], task: Task, others: Iterable[Pipeline] = ()
+        self,
+        shapes: Iterable[StepShape],
+        task: Task,
+        others: Iterable[Pipeline] = (),
+        quiet: bool = False,
     ) -> None:
         """Compiles side by side what steps of these shapes will need."""
         new = [s for s in dict.fromkeys(shapes) if (task.kind, s) not in self._precompiled]
         steps = map(self.scheduler.packer.blank, new)
         status: AbstractContextManager[Any] = nullcontext()
-        with self.console.status("Compiling") if self.console else status:
+        with self.console.status("Compiling") if self.console and not quiet else status:
             self.runner.precompile(chain(others, (task.pipeline(self.runner, s) for s in steps)))
         self._precompiled.update((task.kind, shape) for shape in new)

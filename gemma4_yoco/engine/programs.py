@@ -5,8 +5,10 @@ there by name, and returns the entries that it adds or replaces. So the same lis
 step on arrays, and to compile it ahead on their shapes.
 """
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from inspect import Parameter, signature
@@ -55,8 +57,17 @@ class Executable(NamedTuple):
     launch: Callable[..., Values]
 
 
+class _Compilation(NamedTuple):
+    future: Future[Compiled]
+    results: Values  # their shapes
+
+    @property
+    def failed(self) -> bool:
+        return self.future.cancelled() or (self.future.done() and bool(self.future.exception()))
+
+
 class Executables:
-    """Compiled programs, by the shapes of their arguments."""
+    """Compiled programs, by the shapes of their arguments. Any thread may compile."""
 
     def __init__(
         self, place: Mesh | Sharding, fixed: Iterable[str], disk: ExecutableCache | None = None
@@ -66,16 +77,21 @@ class Executables:
         self._mesh = place if isinstance(place, Mesh) else None
         self.ready: dict[Key, Executable] = {}
         self.concurrent = False  # whether independent kernels run side by side
+        self._started: dict[Key, _Compilation] = {}
+        self._locks: dict[Key, threading.Lock] = {}
 
     def run(self, program: Program, values: Values) -> Values:
         """Launches a program, after compiling it if it is missing."""
-        if (key := self._key(program, values)) not in self.ready:
+        while (key := self._key(program, values)) not in self.ready:
             self.precompile([Pipeline([program], values)])
         return self.ready[key].launch(*(values[name] for name in program.arguments))
 
     def precompile(self, pipelines: Iterable[Pipeline]) -> None:
-        """Compiles the programs that are missing, side by side. It ends at the first error."""
-        compiler, pending = ThreadPoolExecutor(), dict[Key, tuple[Future[Compiled], Values]]()
+        """Compiles the programs that are missing, side by side. It ends at the first error.
+
+        It waits for those that another thread has begun.
+        """
+        compiler, pending = ThreadPoolExecutor(), dict[Key, _Compilation]()
         try:
             for programs, values in pipelines:
                 for program in programs:
@@ -83,14 +99,23 @@ class Executables:
                         values = values | self.ready[key].compiled.out_info
                         continue
                     if key not in pending:
-                        finish, results = self._lower(program, values)
-                        pending[key] = compiler.submit(finish), results
-                    values = values | pending[key][1]
+                        pending[key] = self._start(key, program, values, compiler)
+                    values = values | pending[key].results
             for key, (future, _) in pending.items():
-                compiled = future.result()
-                self.ready[key] = Executable(compiled, launcher(compiled, self._place))
+                with suppress(CancelledError):  # by another thread's error: `run` tries again
+                    compiled = future.result()
+                    self.ready[key] = Executable(compiled, launcher(compiled, self._place))
         finally:
             compiler.shutdown(cancel_futures=True)
+
+    def _start(
+        self, key: Key, program: Program, values: Values, compiler: ThreadPoolExecutor
+    ) -> _Compilation:
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._started or self._started[key].failed:
+                finish, results = self._lower(program, values)
+                self._started[key] = _Compilation(compiler.submit(finish), results)
+            return self._started[key]
 
     def _key(self, program: Program, values: Values) -> Key:
         varying = [values[name] for name in program.arguments if name not in self._fixed]

@@ -40,6 +40,7 @@ class Scheduler:
     def __init__(self, geometry: Geometry, limits: Limits) -> None:
         self._geometry, self._limits, self.counters = geometry, limits, Counters()
         self.always_mixed = False  # spares the programs of the kind PREFILL
+        self.ready: list[StepShape] = []  # steps are padded to these. Other threads add to them
         self.max_rows = sys.maxsize  # of prompts, in a step
         self.reset()
 
@@ -81,7 +82,7 @@ class Scheduler:
         if not (decodes or prefills):
             return None
 
-        step = self.packer.pack(kind, decodes, prefills)
+        step = self.packer.pack(kind, decodes, prefills, self.ready)
         step.num_steps, self._had_prompts = num_steps, bool(prefills)
         step.admitted = [sequence for sequence in admitted if sequence.slot >= 0]
         if self.prefixes:
@@ -141,7 +142,7 @@ class Scheduler:
         """The coming steps' shapes, assuming no early stop and no prefix hit, to precompile."""
         twin = Scheduler(self._geometry, replace(self._limits, prefix_cache=False))
         twin.always_mixed, twin.max_rows = self.always_mixed, self.max_rows
-        twin._had_prompts = self._had_prompts
+        twin.ready, twin._had_prompts = self.ready, self._had_prompts
         for sequence in self.running:
             if sequence.num_computed < sequence.length:
                 twin._start(copy := sequence.remainder(), 0)

@@ -71,8 +71,8 @@ class Dispatcher:
             ticket.close()
 
     async def prepare(self, choice: Choice) -> None:
-        """The first image or clip loads a tower and compiles, on threads that text never needs."""
-        if choice.media:
+        """Loads and compiles for media and scored prompts, on threads that others never need."""
+        if choice.media or choice.prompt_logprobs:
             work = partial(self.engine.prepare, _prompt_of(choice), choice.params)
             await self._loop.run_in_executor(self._preparers, work)
 

@@ -74,6 +74,8 @@ class _EngineCollector(Collector):
         stats = self._engine.stats()
         for name, about in _GAUGES.items():
             yield GaugeMetricFamily(_PREFIX + name, about, getattr(stats, name))
+        about = "1 while programs still compile in the background."
+        yield GaugeMetricFamily(f"{_PREFIX}compiling", about, stats.compiling)
         for name, about in _GROUP_GAUGES.items():
             family = GaugeMetricFamily(_PREFIX + name, about, labels=["group"])
             for group, pages in getattr(stats, name).items():

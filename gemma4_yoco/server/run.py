@@ -1,8 +1,10 @@
 """The server's life: bind, listen, and drain on a signal."""
 
 import asyncio
+import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -110,20 +112,35 @@ def url_of(bound: socket.socket) -> str:
 
 
 def serve(llm: LLM, bound: socket.socket, settings: Settings, say: Callable[[str], None]) -> None:
-    """Returns once drained. If the engine fails, it raises that failure."""
+    """Returns once drained. If the engine fails, it raises that failure.
+
+    While programs still compile in the background, it ends the process instead.
+    """
     engine, role = engine_and_role(llm, settings)
     server = Server(engine, settings, role)
     say("Compiling and warming up")
-    engine.warm_up()
+    engine.warm_up(common_only=True)
     # Uvicorn handles the signal while it runs, and then raises it again for this handler.
     before = signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     engine.start()
     try:
         bound.listen(server.config.backlog)
         say(f"{LISTENING}{url_of(bound)}")
+        engine.compile_rest()
         server.run([bound])
+    except KeyboardInterrupt:
+        _exit_if_compiling(engine, 128 + signal.SIGINT)
+        raise
     finally:
         engine.stop()
         signal.signal(signal.SIGTERM, before)
+    _exit_if_compiling(engine, int(engine.failure is not None))
     if engine.failure is not None:
         raise engine.failure
+
+
+def _exit_if_compiling(engine: AsyncEngine, status: int) -> None:
+    """A compilation cannot be interrupted, and Python would wait for it before it exits."""
+    if engine.compiling:
+        sys.stderr.flush()
+        os._exit(status)

@@ -144,7 +144,7 @@ def start_once(args: argparse.Namespace, cache: str, serving: bool) -> float:
     jax.block_until_ready(llm.model)
     start = time.perf_counter()
     if serving:
-        AsyncEngine(llm.engine, llm.inputs).warm_up()
+        AsyncEngine(llm.engine, llm.inputs).warm_up(common_only=True)
     else:
         llm.generate(range(2, 34 if args.tiny else 1026), SamplingParams(max_tokens=1))
     return time.perf_counter() - start
@@ -164,7 +164,7 @@ SECTIONS: dict[str, Section] = {
     "E2B": partial(ours, "E2B", decode=0.55, fast_prefill=2.7),
     "batch-32": batched,
     "start-generate": partial(start, serving=False, cold=60, warm=10),
-    "start-serve": partial(start, serving=True, cold=240, warm=30),
+    "start-serve": partial(start, serving=True, cold=75, warm=25),
     "transformers-eager": eager,
     "transformers-compiled": compiled,
 }

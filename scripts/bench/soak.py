@@ -41,6 +41,11 @@ def settled(client: Client, seconds: float = 10) -> dict[str, float]:
     return now
 
 
+def wait_until_compiled(client: Client) -> None:
+    while metrics(client)["compiling"]:
+        time.sleep(0.2)
+
+
 def busy(now: dict[str, float]) -> dict[str, float]:
     pages = {name: now[name] - now[f"free_{name}"] for name in now if name.startswith("pages ")}
     return pages | {name: now[name] for name in ("held", "running", "waiting")}
@@ -78,6 +83,7 @@ def visit(client: Client, card: dict[str, Any], number: int) -> int:
 
 def soak(client: Client, requests: int, clients: int, max_growth: float) -> dict[str, Any]:
     [card] = client.json("/v1/models")["data"]
+    wait_until_compiled(client)  # which takes memory
     marks, futures, start = [settled(client)], [], time.perf_counter()
     for half in (range(requests // 2), range(requests // 2, requests)):
         with ThreadPoolExecutor(clients) as threads:

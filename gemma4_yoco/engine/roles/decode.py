@@ -81,8 +81,8 @@ class DecodeWorker(Worker):
         self._pullers = ThreadPoolExecutor(_MOST_PULLS, "pull")
         self._closers = ThreadPoolExecutor(_MOST_PULLS, "close")
 
-    def warm_up(self) -> None:
-        super().warm_up()
+    def warm_up(self, *, common_only: bool = False) -> None:
+        super().warm_up(common_only=common_only)
         self.blocks.precompile(writes=True)
 
     def stop(self) -> None:

@@ -67,8 +67,8 @@ class PrefillWorker(Worker):
         self._asks: deque[_Ask] = deque()
         self._staged: dict[str, tuple[int, float]] = {}  # each transfer's last offer: bytes, end
 
-    def warm_up(self) -> None:
-        super().warm_up()
+    def warm_up(self, *, common_only: bool = False) -> None:
+        super().warm_up(common_only=common_only)
         self.blocks.precompile(writes=False)
 
     def offer(self, transfer: str, blocks: list[Block], link: Link) -> Future[Offer]:

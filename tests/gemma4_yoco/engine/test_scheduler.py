@@ -199,6 +199,8 @@ def simulate(geometry, spare, seed, media=(0, False), **features):
     device = Device(geometry, limits, rng)
     engine = Engine(device, geometry, limits, progress=False)
     device.shapes = {*engine.scheduler.packer.shapes(), *engine.scheduler.packer.media_shapes()}
+    if seed % 4 == 3:  # as while a server starts
+        engine.scheduler.ready = engine.scheduler.packer.shapes_by_need()[0]
 
     stems, coming = rng.integers(2, size=(3, MAX_LEN)), []
     for _ in range(30):

@@ -48,6 +48,9 @@ class Scripted:
         self.hold()
         self.tokens.release(len(self.tokenizer.encode_rendered(script.partition(stop)[0])))
 
+    def prepare(self, prompt, params):
+        """It has no programs to compile."""
+
     def submit(self, request):
         params_for(1, request.params, self.defaults, self.vocab_size)
         request.lora = request.prompt.lora
