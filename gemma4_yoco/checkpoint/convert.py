@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,14 +24,16 @@ from gemma4_yoco.checkpoint.converted import (
     describe_formats,
 )
 from gemma4_yoco.checkpoint.fingerprint import digest
-from gemma4_yoco.checkpoint.safetensors_files import DTYPES, TOKENIZER_FILES
+from gemma4_yoco.checkpoint.safetensors_files import DTYPES, PROCESSOR_CONFIG, TOKENIZER_FILES
 from gemma4_yoco.checkpoint.source import Checkpoint
-from gemma4_yoco.checkpoint.stream import blocks
+from gemma4_yoco.checkpoint.stream import Read, blocks
+from gemma4_yoco.checkpoint.towers import Towers, open_towers
 from gemma4_yoco.checkpoint.weights import Weights
 from gemma4_yoco.errors import SettingError
+from gemma4_yoco.models.weight_spec import WeightSpec
 
 _CHUNK_BYTES = 8 * 2**20  # of a file. A device reads only the files that hold its rows.
-_OWN = {MANIFEST, WEIGHTS, "config.json", "generation_config.json"}
+_OWN = {MANIFEST, WEIGHTS, "config.json", "generation_config.json", PROCESSOR_CONFIG}
 _OWN |= {name.partition("/")[0] for name in TOKENIZER_FILES}
 
 
@@ -129,6 +132,8 @@ def _write(checkpoint: Checkpoint, weights: Weights, folder: Path) -> None:
         name: _Lazy(spec.parts[0].shape, weights.dtype(name), partial(_blocks, weights, name))
         for name, (spec, *_) in weights.arrays.items()
     }
+    towers = open_towers(checkpoint)
+    arrays |= _tower_arrays(towers)
     streaming = _StreamingHandler(partial(checkpoint.track, "Converting"))
     registry = ocp.type_handlers.create_type_handler_registry((_Lazy, streaming))
     handler = ocp.PyTreeCheckpointHandler(
@@ -141,6 +146,8 @@ def _write(checkpoint: Checkpoint, weights: Weights, folder: Path) -> None:
     (folder / WEIGHTS / "commit_success.txt").write_bytes(b"")
 
     checkpoint.copy_tokenizer(folder)
+    if (source := towers.checkpoint.folder) and (source / PROCESSOR_CONFIG).is_file():
+        shutil.copyfile(source / PROCESSOR_CONFIG, folder / PROCESSOR_CONFIG)
     codes = {dtype: code for code, dtype in DTYPES.items()}
     listed = {n: {"dtype": codes[x.dtype.name], "shape": x.shape} for n, x in arrays.items()}
     manifest = {
@@ -160,6 +167,20 @@ def _write(checkpoint: Checkpoint, weights: Weights, folder: Path) -> None:
     for file in filter(Path.is_file, folder.iterdir()):
         with file.open("rb") as opened:
             os.fsync(opened.fileno())
+
+
+def _tower_arrays(towers: Towers) -> dict[str, _Lazy]:
+    """Each is one block. A scalar becomes a vector, as the towers hold it."""
+    (tensors, read), arrays = towers.to_convert(), {}
+    for name, tensor in tensors.items():
+        shape, dtype = tensor.shape or (1,), np.dtype(DTYPES[tensor.dtype])
+        spec = WeightSpec.tensor(name, *shape, std=0.0)
+        arrays[name] = _Lazy(shape, dtype, partial(_whole, read, spec, dtype))
+    return arrays
+
+
+def _whole(read: Read, spec: WeightSpec, dtype: np.dtype) -> Iterator[tuple[int, np.ndarray]]:
+    yield 0, np.asarray(read(spec, dtype))
 
 
 def _blocks(weights: Weights, name: str) -> Iterator[tuple[int, np.ndarray]]:

@@ -8,7 +8,7 @@
 
 Arrays are the source's own tensors, under their names within the text model, so the format does
 not depend on how a release joins or shards them. A packed tensor is its format's arrays, such as
-`<name>` and `<name>_scale` for FP8.
+`<name>` and `<name>_scale` for FP8. Gemma 4's towers are optional, and have their own names.
 
 Format 1 has Zarr 2 arrays. Format 2 has Zarr 3 arrays in which each chunk ends with its CRC-32C.
 TensorStore checks that whenever it reads any of the chunk, for Orbax as for this package.
@@ -113,10 +113,14 @@ def listed_tensors(folder: Path, manifest: Fields) -> list[Tensor]:
 
 
 def read_part(manifest: Fields, tensors: Mapping[str, Tensor], part: Part) -> np.ndarray:
+    return read_box(manifest, tensors[part.name], part.index)
+
+
+def read_box(manifest: Fields, tensor: Tensor, index: Any = ...) -> np.ndarray:
     """Reads a box of a tensor through TensorStore, since Orbax reads no arbitrary box."""
-    folder = tensors[part.name].file / tensors[part.name].name
+    folder = tensor.file / tensor.name
     try:
-        return _open(folder, manifest.integer("format"), {}, read=True)[part.index].read().result()
+        return _open(folder, manifest.integer("format"), {}, read=True)[index].read().result()
     except (ValueError, IndexError) as error:
         raise CheckpointError(f"{folder} is truncated or damaged: {cause_of(error)}") from error
 

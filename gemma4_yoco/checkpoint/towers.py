@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,12 +12,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from gemma4_yoco.checkpoint import safetensors_files
+from gemma4_yoco.checkpoint import converted, safetensors_files
 from gemma4_yoco.checkpoint.adapter import Adapter, merged
 from gemma4_yoco.checkpoint.fields import Fields
 from gemma4_yoco.checkpoint.hf_config import text_fields
 from gemma4_yoco.checkpoint.hf_config.media import parse_media
-from gemma4_yoco.checkpoint.inventory import FLOATS
+from gemma4_yoco.checkpoint.inventory import FLOATS, is_tower
 from gemma4_yoco.checkpoint.mmproj import Mmproj
 from gemma4_yoco.checkpoint.presets import TOWERS
 from gemma4_yoco.checkpoint.random_weights import random_array
@@ -42,29 +43,44 @@ class Towers:
     why_not: str = "this model is text-only"  # if there is no config
     adapter: Adapter | None = None  # to merge in
     mmproj: Mmproj | None = None
-    config_json: Mapping[str, Any] = field(
-        default_factory=dict, repr=False
-    )  # in transformers' form
+    config_json: Mapping[str, Any] = field(default_factory=dict, repr=False)  # as transformers'
 
     def load(self, config: TowerConfig, dtype: np.dtype, mesh: Mesh | None = None) -> Tower:
         """Every device of the mesh gets all of it. Checks all tensors before reading one."""
-        factors = self.adapter.tower_factors() if self.adapter else {}
-        read = merged(self._reader(config), {usual_name(n): own for n, own in factors.items()})
+        read = self._merged(self._reader(config))
         weights = (partition.place(mesh, s, lambda s: read(s, dtype)) for s in tower_specs(config))
         return Tower(tuple(weights), config)
 
+    def to_convert(self) -> tuple[dict[str, Tensor], Read]:
+        """A folder's tensors by their usual names, and their reader. `load` will check them."""
+        if self.config is None or self.checkpoint.folder is None or self.mmproj:
+            return {}, random_array
+        listed, read = self._stored(self.checkpoint.folder)
+        floats = {usual_name(tensor.name): tensor for tensor in listed if tensor.dtype in FLOATS}
+        tensors = {name: tensor for name, tensor in floats.items() if is_tower(name)}
+        return tensors, self._merged(partial(_read_array, tensors, read))
+
+    def _merged(self, read: Read) -> Read:
+        factors = self.adapter.tower_factors() if self.adapter else {}
+        return merged(read, {usual_name(name): own for name, own in factors.items()})
+
     def _reader(self, config: TowerConfig) -> Read:
-        if (folder := self.checkpoint.folder) is None:
+        if self.checkpoint.folder is None:
             return random_array
+        listed, read = self._stored(self.checkpoint.folder)
+        return partial(_read_array, match_tower(self.checkpoint.name, config, listed), read)
+
+    def _stored(self, folder: Path) -> tuple[Iterable[Tensor], Callable[[Tensor], np.ndarray]]:
+        """The tensors of the files that hold the towers, and a function that reads one."""
         if mmproj := self.mmproj:
             stored = dict(mmproj.tensors(progress=self.checkpoint.progress))
-            found = match_tower(self.checkpoint.name, config, stored)
-            return partial(_read_array, lambda name: mmproj.read(stored[found[name]]))
+            return stored, lambda tensor: mmproj.read(stored[tensor])
+        if (manifest := self.checkpoint.manifest) is not None:
+            return converted.listed_tensors(folder, manifest), partial(converted.read_box, manifest)
         if snapshot := self.checkpoint.snapshot:
             snapshot.fetch_weights(progress=self.checkpoint.progress)
-        listed = safetensors_files.read_headers(folder, safetensors_files.weight_files(folder))
-        tensors = match_tower(self.checkpoint.name, config, listed)
-        return partial(_read_array, lambda name: safetensors_files.read_box(tensors[name]))
+        files = safetensors_files.weight_files(folder)
+        return safetensors_files.read_headers(folder, files), safetensors_files.read_box
 
 
 def open_towers(checkpoint: Checkpoint) -> Towers:
@@ -85,8 +101,8 @@ def open_towers(checkpoint: Checkpoint) -> Towers:
         media = parse_media(config, text, processor)
     except CheckpointError as error:
         return Towers(base, None, f"this model runs text-only here: {error}")
-    if media and base.manifest is not None:
-        return Towers(base, None, "a converted checkpoint is text-only; give its source")
+    if media and base.manifest and not any(map(is_tower, base.manifest.section("tensors").values)):
+        return Towers(base, None, "this folder holds no towers; convert its source again")
     return Towers(base, media, adapter=adapter, mmproj=mmproj, config_json=config.values)
 
 
@@ -117,6 +133,11 @@ def usual_name(name: str) -> str:
     return name.removeprefix("model.")
 
 
-def _read_array(read: Callable[[str], np.ndarray], spec: WeightSpec, dtype: np.dtype) -> Array:
-    parts = [read(part.name).astype(dtype).reshape(part.tensor_shape) for part in spec.parts]
+def _read_array(
+    tensors: Mapping[str, Tensor],
+    read: Callable[[Tensor], np.ndarray],
+    spec: WeightSpec,
+    dtype: np.dtype,
+) -> Array:
+    parts = [read(tensors[p.name]).astype(dtype).reshape(p.tensor_shape) for p in spec.parts]
     return jax.device_put(np.concatenate(parts))

@@ -19,7 +19,7 @@ def convert(
         bool, typer.Option("--overwrite", help="Replace an earlier conversion in that folder.")
     ] = False,
 ) -> None:
-    """Write the text model as an Orbax checkpoint, with its config and tokenizer."""
+    """Write the model as an Orbax checkpoint, with its config and tokenizer."""
     from gemma4_yoco.checkpoint import open_checkpoint
     from gemma4_yoco.checkpoint.convert import convert
 
