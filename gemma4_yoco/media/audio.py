@@ -22,13 +22,14 @@ from gemma4_yoco.media.item import Item
 MAX_SECONDS = 30  # 750 tokens, the most that the model was trained on
 MAX_CHANNELS = 8
 RATES = range(1000, 384_001)
+FORMATS = ("WAV", "WAVEX", "FLAC", "MP3", "OGG")  # of others, a missing end would go unnoticed
 
 _FRAME, _HOP, _FFT = 320, 160, 512  # in samples
 _MEL_FLOOR = 1e-3
 _UNKNOWN_LENGTH = 2**63 - 1  # libsndfile's, for a file whose header gives none
 _STREAMED_BYTES = 2**31 - 2**16  # a WAV file that went through a pipe claims at least so many
 _MP3_HEADER = re.compile(rb"\0{4}(Xing|Info)\0{3}")  # without one, the length is a guess
-_MP3_TAG_BYTES = 2048  # that may follow the last frame
+_MP3_TAG_BYTES = 2048  # that may follow the last frame, beside an APE tag
 _OGG_START = b"OggS\0\2"
 
 
@@ -85,6 +86,10 @@ def _decoded(data: bytes) -> tuple[Float32[np.ndarray, "frames channels"], int]:
     try:
         with soundfile.SoundFile(stream := io.BytesIO(data)) as file:
             rate, promised, form = file.samplerate, file.frames, file.format
+            if form not in FORMATS:
+                raise PromptError(f"is {form}, not WAV, FLAC, MP3 or Ogg")
+            if form == "FLAC":  # soundfile seeks after a read, which fails if a pipe left no length
+                file.seekable = lambda: False
             is_exact = promised != _UNKNOWN_LENGTH and (form != "MP3" or _MP3_HEADER.search(data))
             _check_size(promised if is_exact else 0, file.channels, rate)
             samples = file.read(MAX_SECONDS * rate + 1, "float32", always_2d=True)
@@ -96,11 +101,17 @@ def _decoded(data: bytes) -> tuple[Float32[np.ndarray, "frames channels"], int]:
         raise PromptError("is damaged: its end is missing")
     _check_size(len(samples), samples.shape[1], rate)
     # libsndfile stops at a guessed length, and after the first of several files that were joined.
-    if (form == "MP3" and unread > _MP3_TAG_BYTES) or (
+    if (form == "MP3" and unread > _MP3_TAG_BYTES + _ape_tag_bytes(data)) or (
         form == "OGG" and data.count(_OGG_START) > 1
     ):
         raise PromptError("goes on past the length that its start gives; encode it again")
     return samples, rate
+
+
+def _ape_tag_bytes(data: bytes) -> int:
+    """Such a tag ends an MP3 file, and may hold a picture. Its footer gives its size."""
+    _, found, footer = data[-_MP3_TAG_BYTES:].rpartition(b"APETAGEX")
+    return int.from_bytes(footer[4:8], "little") if found else 0
 
 
 def _was_cut_short(log: str) -> bool:

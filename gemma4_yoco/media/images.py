@@ -2,12 +2,13 @@
 
 import io
 import math
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from gemma4_yoco.errors import InputError, PromptError
 from gemma4_yoco.media.config import VisionConfig
@@ -15,6 +16,16 @@ from gemma4_yoco.media.item import Item
 
 MAX_PIXELS = 2**26  # a 64-megapixel photo passes
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Pillow's other decoders are never reached
+
+_UPRIGHT: dict[Any, Image.Transpose] = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def image_item(source: Any, config: VisionConfig, budget: int) -> Item:
@@ -44,12 +55,21 @@ def _rgb(source: Any) -> Image.Image:
         if not 0 < image.width * image.height <= MAX_PIXELS:
             size = f"{image.width} x {image.height}"
             raise PromptError(f"has {size} pixels; the limit is from 1 to {MAX_PIXELS:,}")
-        image = ImageOps.exif_transpose(image)
+        image = _upright(image)
         if image.mode.startswith("I;16"):  # Pillow would clip it to white
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.mode == "P":  # Pillow warns if a palette's alpha is dropped at once
             image = image.convert("RGBA")
         return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also writes the tags again, and fails on any of an odd type."""
+    image.load()
+    turn = None
+    with suppress(SyntaxError, struct.error):  # viewers ignore a block that is not EXIF too
+        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation))
+    return image if turn is None else image.transpose(turn)
 
 
 def _opened(source: Any) -> Image.Image:

@@ -35,7 +35,7 @@ def from_part(part: Mapping[str, Any], modality: Modality, where: str) -> Given:
     """A content part in OpenAI's, Anthropic's, vLLM's or transformers' form."""
     inner = (part.get(key) for key in (*_names(modality), "source"))
     fields = {**part, **next((each for each in inner if isinstance(each, Mapping)), {})}
-    values = (fields.get(key) for key in (*_names(modality), "url", "path"))
+    values = (fields.get(key) for key in (*_names(modality), "url", "path", "array"))
     source = next((v for v in values if v is not None and not isinstance(v, Mapping)), None)
     if source is None and isinstance(data := fields.get("data", fields.get("base64")), str):
         is_url = data.startswith(("data:", "http://", "https://", "file://"))
@@ -44,7 +44,12 @@ def from_part(part: Mapping[str, Any], modality: Modality, where: str) -> Given:
         raise PromptError(f"{where} has no {modality}: give its url or its data")
     if not isinstance(detail := fields.get("detail"), str | None) or detail not in _DETAILS:
         raise PromptError(f"{where} must have the detail auto, low or high")
-    source = _frames(source, where) if modality == "video" else source
+    if modality != "image" and _DETAILS[detail]:
+        raise PromptError(f"{where} has a detail, which only an image takes")
+    if modality == "video":
+        source = _frames(source, where)
+    elif modality == "audio" and "sampling_rate" in fields and hasattr(source, "__array__"):
+        source = source, fields["sampling_rate"]
     return Given(modality, source, where, _DETAILS[detail], fields.get("fps"))
 
 

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 import soundfile
-from PIL import Image
+from PIL import Image, ImageOps
 
 from gemma4_yoco.engine.config import EngineArgs, resolve
 from gemma4_yoco.engine.inputs import InputProcessor
@@ -69,6 +69,12 @@ def turned():
     return saved(PICTURE.rotate(90, expand=True), exif=exif)
 
 
+def oddly_turned():
+    """Its resolution is text, as some cameras write it."""
+    tags = struct.pack("<HHHIIHHI4sI", 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0)
+    return saved(PICTURE.rotate(90, expand=True), exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)
+
+
 GREY, PALETTE = PICTURE.convert("L"), PICTURE.quantize()
 
 
@@ -85,14 +91,24 @@ GREY, PALETTE = PICTURE.convert("L"), PICTURE.quantize()
         (saved(GREY.convert("LA")), GREY, 0),
         (saved(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)), GREY, 0),
         (turned(), PICTURE, 0),
+        (oddly_turned(), PICTURE, 0),
+        (saved(PICTURE, exif=b"Exif\0\0no tags here"), PICTURE, 0),
         (np.asarray(PICTURE), PICTURE, 0),
     ],
-    ids="png webp jpeg cmyk gif palette alpha grey 16-bit exif array".split(),  # noqa: SIM905
+    ids="png webp jpeg cmyk gif palette alpha grey 16-bit exif odd junk array".split(),  # noqa: SIM905
 )
 def test_an_image_is_read_as_it_is_shown(source, shown, error):
     actual, expected = item("image", source), item("image", shown.convert("RGB"))
     assert actual.extent == expected.extent
     assert np.abs(actual.rows.astype(int) - expected.rows).mean() <= error
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_applied_as_by_pillow(orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    data = saved(PICTURE, exif=exif)
+    shown = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    assert item("image", data).digest == item("image", np.asarray(shown)).digest
 
 
 def tone(rate):
@@ -142,6 +158,30 @@ def test_a_wav_file_that_was_written_to_a_pipe_is_whole():
     assert item("audio", piped).digest == item("audio", data).digest
 
 
+def test_a_flac_file_that_was_written_to_a_pipe_is_whole():
+    data = recorded(CLIP, form="FLAC")
+    piped = data[:22] + bytes(20) + data[42:]  # no length, and no checksum
+    assert item("audio", piped).digest == item("audio", data).digest
+    with pytest.raises(PromptError, match="is damaged"):
+        item("audio", piped[:9000])
+
+
+def test_a_long_tag_may_end_an_mp3_file():
+    data, cover = recorded(CLIP, form="MP3"), bytes(9000)
+    footer = b"APETAGEX" + struct.pack("<IIIIQ", 2000, len(cover) + 32, 1, 0, 0)
+    assert item("audio", data + cover + footer).digest == item("audio", data).digest
+
+
+def test_a_parts_fields_take_effect_or_are_refused():
+    [expected] = chat({"type": "audio", "audio": (CLIP, 8000)}).media
+    for fields in ({"audio": CLIP}, {"array": CLIP}):
+        fields |= {"sampling_rate": 8000}
+        for part in (fields, {"audio": fields}):
+            assert chat({"type": "audio"} | part).media[0].item.digest == expected.item.digest
+    with pytest.raises(PromptError, match="only an image"):
+        chat({"type": "video", "video": [PICTURE], "detail": "high"})
+
+
 @pytest.mark.parametrize(
     ("modality", "source", "cause"),
     [
@@ -156,6 +196,7 @@ def test_a_wav_file_that_was_written_to_a_pipe_is_whole():
         ("image", "ftp://host/a.png", "data, http, https or file URL"),
         ("image", "absent.png", "is no file"),
         ("audio", saved(PICTURE), "no WAV, FLAC, MP3 or Ogg"),
+        ("audio", recorded(CLIP, form="AIFF")[:9000], "is AIFF, not WAV"),
         ("audio", recorded(CLIP)[:9000], "is damaged"),
         ("audio", recorded(CLIP, form="FLAC")[:9000], "is damaged"),
         ("audio", recorded(CLIP, form="OGG")[:-900], "is damaged"),
