@@ -10,14 +10,16 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from gemma4_yoco import LLM, InputError, SamplingParams, embed, generate
-from gemma4_yoco.checkpoint import open_checkpoint
-from gemma4_yoco.checkpoint.inventory import match_tensors
+from gemma4_yoco.checkpoint import open_checkpoint, presets
+from gemma4_yoco.checkpoint.convert import convert
+from gemma4_yoco.checkpoint.inventory import is_tower, match_tensors
 from gemma4_yoco.checkpoint.safetensors_files import Tensor
 from gemma4_yoco.checkpoint.towers import Towers, match_tower, open_towers
 from gemma4_yoco.engine import step_fns
 from gemma4_yoco.media.item import Item
 from gemma4_yoco.models.registry import weight_specs
 from gemma4_yoco.models.towers import tower
+from gemma4_yoco.models.weight_spec import WeightSpec
 from tests.gemma4_yoco.goldens import assert_close
 from tests.gemma4_yoco.media.goldens import (
     B12,
@@ -64,6 +66,20 @@ def test_a_prompt_scores_as_in_transformers_at_its_soft_tokens_too(kind):
 def test_other_settings_give_the_same_answers(kind, settings, steps):
     for case in ("images", "video", "again"):
         check_answer(engine(kind, **settings), kind, case, steps)
+
+
+@pytest.mark.parametrize("kind", [B12, pytest.param(E4B, marks=slow)])
+def test_an_assistants_drafts_change_no_answer(kind, monkeypatch):
+    own = {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 2}
+    own |= {"layer_types": ["sliding_attention", "full_attention"]}
+    target = json.loads((MEDIA / kind / "config.json").read_text())["text_config"]
+    [wide, *_] = target["per_layer_config"].values()
+    own |= {"per_layer_config": {"1": wide}, "num_kv_shared_layers": 2}
+    own |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    own |= {"final_logit_softcapping": None, "use_bidirectional_attention": None}
+    config = {"model_type": "gemma4_assistant", "backbone_hidden_size": target["hidden_size"]}
+    monkeypatch.setitem(presets.ASSISTANTS, "drafter", config | {"text_config": target | own})
+    assert check_answer(engine(kind, draft="random:drafter"), kind, "image").accepted_length >= 1
 
 
 def test_images_in_one_step_share_a_launch_of_their_tower(monkeypatch):
@@ -199,6 +215,22 @@ def test_a_tower_that_differs_from_its_config_is_refused(tmp_path, change, cause
         towers.load(towers.config.vision, np.dtype("float32"))
 
 
+@pytest.mark.parametrize("kind", [B12, pytest.param(E4B, marks=slow)])
+def test_a_converted_folder_keeps_its_towers(kind, tmp_path):
+    convert(source := open_checkpoint(MEDIA / kind), tmp_path)
+    convert(source, tmp_path, overwrite=True)
+    ours, theirs = open_towers(open_checkpoint(tmp_path)), open_towers(source)
+    assert ours.config == theirs.config
+    for config in (ours.config.vision, ours.config.audio):
+        loaded = (towers.load(config, np.dtype("float32")) for towers in (ours, theirs))
+        jax.tree.map(np.testing.assert_array_equal, *loaded)
+
+    manifest = json.loads((file := tmp_path / "gemma4-yoco.json").read_text())
+    manifest["tensors"] = {name: t for name, t in manifest["tensors"].items() if not is_tower(name)}
+    file.write_text(json.dumps(manifest))
+    assert "convert its source again" in open_towers(open_checkpoint(tmp_path)).why_not
+
+
 def test_an_adapter_is_merged_into_the_towers_or_refuses_media(tmp_path):
     config = {
         "peft_type": "LORA",
@@ -221,6 +253,10 @@ def test_an_adapter_is_merged_into_the_towers_or_refuses_media(tmp_path):
         towers.load(towers.config.vision, np.dtype("float32"))
         for towers in (open_towers(open_checkpoint(model)) for model in (MEDIA / E4B, tmp_path))
     )
+    tensors, read = open_towers(open_checkpoint(tmp_path)).to_convert()
+    name = "embed_vision.embedding_projection.weight"
+    written = read(WeightSpec.tensor(name, *tensors[name].shape, std=0.0), np.dtype("float32"))
+    assert any(np.array_equal(written, weight) for weight in tuned.weights)
     [change] = (x for x in jax.tree.map(np.subtract, tuned, base).weights if x.any())
     assert_close(change, np.full((40, 24), 0.75))
     with pytest.raises(InputError, match="'a' changes the towers"):
