@@ -31,6 +31,7 @@ type Json = dict[str, Any]
 
 PATH = "/v1/completions"
 SIZES = "--dtype float32 --max-model-len 512 --max-num-seqs 2 --max-batch-tokens 16"
+RETRIES = "--retry-max-retries 10 --disable-circuit-breaker --health-check-endpoint /liveness"
 LONGEST = 160
 
 
@@ -69,21 +70,31 @@ class Cluster(ExitStack):
             log += line
         raise RuntimeError(log)
 
-    def route(self, prefills: Iterable[str], decodes: Iterable[str], *flags: str) -> Client:
+    def route(self, prefills: Iterable[str], decodes: Iterable[str], *flags: str) -> str:
+        return self._router(
+            "--vllm-pd-disaggregation",
+            *(f"--prefill={url}" for url in prefills),
+            *(f"--decode={url}" for url in decodes),
+            *flags,
+        )
+
+    def retry(self, url: str) -> str:
+        """A plain router before one with roles, which itself never tries a second worker."""
+        return self._router(f"--worker-urls={url}", *RETRIES.split())
+
+    def _router(self, *flags: str) -> str:
         port = _free_port()
         process = self._start(
             "vllm_router.launch_router",
-            *("--vllm-pd-disaggregation", f"--port={port}", f"--prometheus-port={_free_port()}"),
-            *(f"--prefill={url}" for url in prefills),
-            *(f"--decode={url}" for url in decodes),
+            *(f"--port={port}", f"--prometheus-port={_free_port()}"),
             *("--worker-startup-check-interval=1", *flags),
             stdout=subprocess.DEVNULL,
         )
-        client = Client(f"http://127.0.0.1:{port}")
+        url = f"http://127.0.0.1:{port}"
         while process.poll() is None:
             with suppress(RequestError):
-                client.text("/health")
-                return client
+                Client(url).text("/health")
+                return url
             time.sleep(0.05)
         raise RuntimeError("the router has ended")
 
@@ -162,7 +173,8 @@ def check(args: argparse.Namespace, flags: list[str], cluster: Cluster) -> Json:
     decodes = [serve(f"--role decode --kv-timeout-seconds 2 {layout}") for layout in layouts]
     health = "--health-check-interval-secs=1", "--health-failure-threshold=1"
     urls = ([each.url for each in role] for role in (prefills, decodes))
-    router = cluster.route(*urls, "--policy=random", *health, "--health-check-timeout-secs=60")
+    url = cluster.route(*urls, "--policy=random", *health, "--health-check-timeout-secs=60")
+    router = Client(cluster.retry(url) if args.check == "soak" else url)
     outcomes, killed = list[str](), threading.Event()
 
     def visit(number: int) -> None:
@@ -175,9 +187,7 @@ def check(args: argparse.Namespace, flags: list[str], cluster: Cluster) -> Json:
             got = tokens(router, body, streamed)
             outcomes.append("right" if got == expected[number] else "wrong")
         except RequestError as error:
-            # The router sends a request to one prefill worker, and does not try another.
-            is_lost = killed.is_set() and f"Prefill request to {prefills[0].url}" in str(error)
-            outcomes.append("sent to the killed worker" if is_lost else f"failed: {error}")
+            outcomes.append(f"failed: {error}")
 
     def upset(worker: Server, after: float, how: signal.Signals) -> None:
         """Picks a moment when it holds pages, so that a pull is caught."""

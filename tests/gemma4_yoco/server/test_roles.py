@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from gemma4_yoco import LLM
+from gemma4_yoco.bench.client import Client
 from gemma4_yoco.engine.config import EngineArgs, resolve
 from gemma4_yoco.engine.inputs import InputProcessor
 from gemma4_yoco.engine.roles import decode as decoding
@@ -132,7 +133,7 @@ def routed(workers, model):
     ]
     with Cluster() as cluster:
         urls = ([f"http://127.0.0.1:{each.port}" for each in pair] for pair in pairs)
-        yield cluster.route(*urls, "--policy=round_robin"), *pairs
+        yield Client(cluster.route(*urls, "--policy=round_robin")), *pairs
 
 
 @pytest.mark.parametrize("model", [SLIDING, RECURRENT])
