@@ -190,7 +190,8 @@ class Engine:
         by_step = task.by_step(step, jax.device_get(arrays)) if step.outputs else []
         for output in step.outputs:
             output.sequence.in_flight -= 1
-        for values, output in product(by_step, step.outputs):
+        # A sequence's tokens go out together, so that a server can send them in one write.
+        for output, values in product(step.outputs, by_step):
             if (sequence := output.sequence).ended:
                 continue
             if step.shape.kind is Kind.DRAFT:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
@@ -116,7 +116,8 @@ class Ticket:
         dispatcher.hold(1)
         self._dispatcher, self._places = dispatcher, 1
         self._arrival = time.perf_counter()
-        self._inbox: asyncio.Queue[Event] = asyncio.Queue()
+        self._inbox: deque[Event] = deque()
+        self._arrived = asyncio.Event()
         self._choices: Sequence[Choice] = ()
         self._live: dict[int, Request] = {}
 
@@ -143,16 +144,24 @@ class Ticket:
 
     def receive(self, event: Event) -> None:
         """A finished sequence gives up its place at once, even if its client is not reading."""
-        self._inbox.put_nowait(event)
+        self._inbox.append(event)
+        self._arrived.set()
         if self._places and isinstance(event, tuple) and event[1].finish_reason:
             self._dispatcher.hold(-1)
             self._places -= 1
 
-    async def pieces(self) -> AsyncIterator[tuple[int, Piece]]:
+    async def pieces(
+        self, before_waiting: Callable[[], Awaitable[None]] | None = None
+    ) -> AsyncIterator[tuple[int, Piece]]:
         """Each choice's pieces as they come. Text is made here, not on the engine's thread."""
         metrics, began = self._dispatcher.metrics, {}
         while self._live:
-            if isinstance(event := await self._inbox.get(), BaseException):
+            if not self._inbox:
+                self._arrived.clear()
+                if before_waiting:
+                    await before_waiting()
+                await self._arrived.wait()
+            if isinstance(event := self._inbox.popleft(), BaseException):
                 raise event
             index, token = event
             if (request := self._live.get(index)) is None:  # a stop string has ended it
@@ -175,9 +184,8 @@ class Ticket:
         """Frees the pages at once, and has `pieces` raise `error` ahead of any unread tokens."""
         for request in self._live.values():
             self._dispatcher.engine.cancel(request)
-        while not self._inbox.empty():
-            self._inbox.get_nowait()
-        self._inbox.put_nowait(error)
+        self._inbox.clear()
+        self.receive(error)
 
     def close(self) -> None:
         while self._live:

@@ -1,12 +1,15 @@
 """A job, and the bytes in which its API replies."""
 
 import json
+import uuid
 
 from gemma4_yoco.server.choice import Piece
 from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.server.job import Job, Json
 
 _DONE = b"data: [DONE]\n\n"
+_GAP = uuid.uuid4().hex  # stands for the text in a template
+_to_json = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":")).encode
 
 
 class Exchange:
@@ -15,12 +18,15 @@ class Exchange:
     def __init__(self, job: Job) -> None:
         self.job, self.streamed = job, job.streamed
         self._begun = False
+        self._templates: dict[tuple[int, str, str], list[bytes]] = {}
 
     def whole(self, pieces: list[list[Piece]]) -> Json:
         return self.job.whole(pieces)
 
     def events(self, index: int, piece: Piece) -> bytes:
         """What a stream sends for the next piece of choice `index`."""
+        if self.job.is_plain(index, piece):
+            return self._from_template(index, piece)
         first = [] if self._begun else self.job.first_chunks()
         self._begun = True
         return b"".join(map(event, [*first, self.job.chunk(index, piece)]))
@@ -32,8 +38,16 @@ class Exchange:
         """What ends a stream that has failed."""
         return event(error.body) + _DONE
 
+    def _from_template(self, index: int, piece: Piece) -> bytes:
+        """Most of a choice's events differ only in their text, so the rest is encoded once."""
+        text, reasoning = piece.text and _GAP, piece.reasoning and _GAP
+        if (key := (index, text, reasoning)) not in self._templates:
+            blank = event(self.job.chunk(index, Piece(text, reasoning)))
+            self._templates[key] = blank.split(f'"{_GAP}"'.encode())
+        return _to_json(piece.text or piece.reasoning).encode().join(self._templates[key])
+
 
 def event(value: Json, name: str | None = None) -> bytes:
     """A server-sent event. In ASCII, because some clients split lines at U+2028 and its kin too."""
-    data = json.dumps(value, allow_nan=False, separators=(",", ":"))
+    data = _to_json(value)
     return (f"event: {name}\ndata: {data}\n\n" if name else f"data: {data}\n\n").encode()

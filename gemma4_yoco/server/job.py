@@ -107,6 +107,17 @@ class Job(ABC):
             chunk["usage"] = self._usage() if continuous else None
         return chunk
 
+    def is_plain(self, index: int, piece: Piece) -> bool:
+        """Whether a piece's chunk depends on nothing but its index, and its text or reasoning."""
+        choice, request = self.choices[index], self._request
+        return (
+            choice.generated > 1
+            and choice.params.logprobs is None
+            and not (piece.text and piece.reasoning)
+            and not (piece.calls or piece.finish_reason)
+            and not (request.return_token_ids or request.stream_options.continuous_usage_stats)
+        )
+
     def last_chunks(self) -> list[Json]:
         usage = self._frame(self.CHUNK_OBJECT, []) | {"usage": self._usage()}
         return [usage] if self._with_usage else []

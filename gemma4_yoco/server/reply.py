@@ -18,6 +18,8 @@ from gemma4_yoco.server.job import Json
 
 _logger = logging.getLogger(__name__)
 
+_WRITE_BYTES = 2**14  # of a backlog at a time, so that a slow client's is not all held as JSON
+
 
 async def reply(
     request: Request,
@@ -98,23 +100,28 @@ class _EventStream(Response):
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def write(events: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": events, "more_body": more})
+        """A write costs far more than an event, so the tokens that have arrived share one."""
+        exchange, unsent = self._exchange, bytearray()
+
+        async def write(more: bool = True) -> None:
+            if (body := bytes(unsent)) or not more:
+                unsent.clear()
+                await send({"type": "http.response.body", "body": body, "more_body": more})
 
         try:
             with self._resources:
                 await send(
                     {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
                 )
-                async for index, piece in self._ticket.pieces():
-                    await write(await self._events(index, piece))
-                last = self._exchange.last_events()
+                async for index, piece in self._ticket.pieces(before_waiting=write):
+                    choice = exchange.job.choices[index]
+                    if choice.generated <= 1 and choice.prompt_logprobs:  # which may be huge
+                        unsent += await asyncio.to_thread(exchange.events, index, piece)
+                    else:
+                        unsent += exchange.events(index, piece)
+                    if len(unsent) >= _WRITE_BYTES:
+                        await write()
+                unsent += exchange.last_events()
         except Exception as error:
-            last = self._exchange.error_events(_reported(error))
-        await write(last, more=False)
-
-    async def _events(self, index: int, piece: Piece) -> bytes:
-        choice = self._exchange.job.choices[index]
-        if choice.prompt_logprobs and choice.generated <= 1:  # the prompt's scores may be huge
-            return await asyncio.to_thread(self._exchange.events, index, piece)
-        return self._exchange.events(index, piece)
+            unsent += exchange.error_events(_reported(error))
+        await write(more=False)

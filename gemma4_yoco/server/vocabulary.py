@@ -1,6 +1,7 @@
 """Each token's bytes, and the masks that hold a completion to a grammar."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 from jaxtyping import UInt32
@@ -65,11 +66,12 @@ class TokenTable:
             raise CheckpointError(f"llguidance cannot read the tokenizer: {error}") from None
         self.stop_ids = tuple(stop_ids)
         self._size, self._words = size, -(-size // 32)
+        self.spelling = lru_cache(maxsize=2**14)(self._spelling)
 
     def bytes_of(self, *ids: int) -> bytes:
         return self._tokens.decode_bytes(list(ids))
 
-    def spelling(self, token_id: int) -> str:
+    def _spelling(self, token_id: int) -> str:
         """A token's text or, for part of a character, its bytes as OpenAI writes them."""
         raw = self.bytes_of(token_id)
         try:

@@ -80,6 +80,8 @@ class TextStream:
         return delta
 
     def _before_stop(self, new: str) -> str:
+        if not self._stop:
+            return new
         text = self._maybe_stop + new
         stops = self._stop if self._num_tokens > self._min_tokens else ()
         places = ((text.find(s, max(len(self._maybe_stop) - len(s) + 1, 0)), s) for s in stops)
@@ -106,6 +108,8 @@ class _Lead:
         self._held = ""  # the channel's start, while it could grow into that text
 
     def skip(self, new: str) -> str:
+        if not self._text:
+            return new
         seen = self._held + new
         if self._text.startswith(seen) and seen != self._text:
             self._held = seen

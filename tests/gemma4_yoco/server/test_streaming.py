@@ -1,0 +1,52 @@
+"""What makes a stream cheap changes none of its events."""
+
+import json
+import re
+
+import pytest
+
+from gemma4_yoco.engine.async_engine import Token
+from gemma4_yoco.server.job import Job
+from tests.gemma4_yoco.server.scripted import eventually
+
+CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt": "Hi", "echo": True},
+        {"prompt": "Hi", "return_token_ids": True},
+        CHAT | {"stream_options": {"include_usage": True}},
+        CHAT | {"stream_options": {"include_usage": True, "continuous_usage_stats": True}},
+        CHAT | {"include_reasoning": False},
+        CHAT | {"logprobs": True},
+        CHAT | {"n": 2},
+    ],
+)
+def test_an_event_from_a_template_is_the_one_that_would_be_encoded(server, fields, monkeypatch):
+    server.service.script = '<|channel>thought\nSo "é"\\<channel|>It is\u2028\n😀.'
+    path = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
+
+    def events():
+        body = fields | {"stream": True, "max_tokens": 99, "request_id": "same"}
+        text = re.sub(r'"created":\d+', "", server.fetch(path, body).text)
+        return sorted(text.split("\n\n"), key=lambda event: '"index":1' in event)
+
+    quick = events()
+    monkeypatch.setattr(Job, "is_plain", lambda *_: False)
+    assert quick == events() and len(quick) > 20
+
+
+def test_tokens_that_have_arrived_share_a_write_and_none_is_held_back(serve):
+    server = serve()
+    server.service.hold()
+    connection = server.open("/v1/completions", {"prompt": "a", "stream": True})
+    response = connection.getresponse()
+    eventually(lambda: server.service.requests)
+    [request], loop = server.service.requests, server.server.config.app.state.dispatcher._loop
+    ids = server.service.tokenizer.encode_rendered("word")
+    loop.call_soon_threadsafe(lambda: [request.on_token(Token(i, 0.0, {})) for i in ids])
+    *events, _ = response.read1().split(b"\n\n")  # which reads no more than one HTTP chunk
+    assert [json.loads(event[5:])["choices"][0]["text"] for event in events] == list("word")
+    connection.close()
