@@ -1,6 +1,8 @@
 """`chat`: a conversation, one line for each turn."""
 
+import os
 import re
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +16,7 @@ from gemma4_yoco.errors import InputError
 from gemma4_yoco.text.records import STDIN, read_lines
 
 _CLEAR = "/clear"
-_ATTACH = re.compile(r"/(image|audio)\s+(['\"]?)(.+)\2")  # a terminal may quote a dropped file
+_ATTACH = re.compile(r"/(image|audio)(\s.+)?")
 
 
 def chat(
@@ -44,7 +46,7 @@ def chat(
             continue
         if command := _ATTACH.fullmatch(turn):
             try:
-                attached.append(encoder.read(command[1], command[3]))
+                attached.append(encoder.read(command[1], _path_in(command[2] or "")))
             except InputError as error:
                 report(str(error))
                 failed = True
@@ -66,6 +68,14 @@ def chat(
         report("the last image or audio was not sent: a line of text must follow it")
     if (failed or attached) and not interactive:
         raise typer.Exit(1)
+
+
+def _path_in(text: str) -> str:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    with suppress(ValueError):  # a lone apostrophe
+        if len(words := shlex.split(text)) == 1 and not os.path.exists(text.strip()):  # noqa: PTH110
+            return words[0]
+    return text.strip()
 
 
 def _typed_lines() -> Iterator[str]:

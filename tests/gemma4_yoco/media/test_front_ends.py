@@ -121,6 +121,7 @@ def test_generate_and_chat(run, files):
     [seen] = run("generate", QUESTION, "--image", "a b.png", *GREEDY, model=MODEL).records
     [heard] = run("generate", "Transcribe.", "--audio", "a.wav", *GREEDY, model=MODEL).records
     lines = f"/image 'a b.png'\n{QUESTION}\n/clear\n/audio a.wav\nTranscribe.\n"
+    lines = "/image a\\ b.png\n/image a b.png\n/clear\n" + lines
     expected = [GOLDENS[case].greedy.tolist() for case in ("image", "audio")]
     for records in ([seen, heard], run("chat", *GREEDY, stdin=lines, model=MODEL).records):
         assert [record["token_ids"] for record in records] == expected
