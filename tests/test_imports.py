@@ -73,6 +73,7 @@ PRIVATE_MODULE = re.compile(r"jaxlib|jax\.(lib|interpreters|extend\.mlir|experim
 OTHERS_ATTRIBUTES = {
     *("_asdict", "_fields", "_make", "_replace"),  # NamedTuple's, which are public
     *("_dynamo", "_compile_all_devices"),  # torch's and transformers'
+    "_exit",  # os's, which is public
 }
 
 
