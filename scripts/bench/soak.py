@@ -1,4 +1,4 @@
-"""Soaks an otherwise idle server: many clients at once, of which some leave without their reply.
+"""Soaks an otherwise idle server: many clients at once, of which some leave and some stall.
 
 It fails if a request is lost or cut short, if an abandoned one runs on, if a page is still held at
 the end, or if the server's memory grows during the second half.
@@ -20,6 +20,7 @@ from gemma4_yoco.bench.client import Client, RequestError
 
 PATH = "/v1/completions"
 LEAVES_EVERY = 10
+STALLS_EVERY, STALLED_TOKENS = 25, 64
 STEMS, STEM_LEN = 8, 80  # prompts share their starts, so that the prefix cache is soaked too
 LONGEST = STEM_LEN + 40
 
@@ -51,7 +52,7 @@ def busy(now: dict[str, float]) -> dict[str, float]:
     return pages | {name: now[name] for name in ("held", "running", "waiting")}
 
 
-def visit(client: Client, card: dict[str, Any], number: int) -> int:
+def visit(client: Client, card: dict[str, Any], number: int, stall_seconds: float) -> int:
     """Makes one request, and returns how many tokens it was given."""
     rng, ids = random.Random(number), range(card["vocab_size"])
     stem = random.Random(rng.randrange(STEMS)).choices(ids, k=rng.randint(0, STEM_LEN))
@@ -72,7 +73,14 @@ def visit(client: Client, card: dict[str, Any], number: int) -> int:
     count, n = rng.randint(1, 16), rng.choice([1, 1, 1, 2])
     body |= {"max_tokens": count, "n": n, "logprobs": 0}
     body |= rng.choice([{}, {"temperature": 0}, {"frequency_penalty": 0.5}])
-    replies = list(client.stream(PATH, body)) if streamed else [client.json(PATH, body)]
+    if number % STALLS_EVERY == 1:  # it stops reading a large reply, and later wants all of it
+        count = STALLED_TOKENS
+        chunks = client.stream(PATH, body | {"max_tokens": count, "logprobs": 20})
+        replies = [next(chunks)]
+        time.sleep(stall_seconds)
+        replies += chunks
+    else:
+        replies = list(client.stream(PATH, body)) if streamed else [client.json(PATH, body)]
     tokens = [0] * n
     for choice in (choice for reply in replies for choice in reply["choices"]):
         tokens[choice["index"]] += len(choice["logprobs"]["tokens"])
@@ -81,13 +89,15 @@ def visit(client: Client, card: dict[str, Any], number: int) -> int:
     return count * n
 
 
-def soak(client: Client, requests: int, clients: int, max_growth: float) -> dict[str, Any]:
+def soak(
+    client: Client, requests: int, clients: int, max_growth: float, stall_seconds: float = 2
+) -> dict[str, Any]:
     [card] = client.json("/v1/models")["data"]
     wait_until_compiled(client)  # which takes memory
     marks, futures, start = [settled(client)], [], time.perf_counter()
     for half in (range(requests // 2), range(requests // 2, requests)):
         with ThreadPoolExecutor(clients) as threads:
-            futures += [threads.submit(visit, client, card, number) for number in half]
+            futures += [threads.submit(visit, client, card, n, stall_seconds) for n in half]
         marks.append(settled(client))
     seconds = time.perf_counter() - start
 
@@ -111,6 +121,7 @@ def soak(client: Client, requests: int, clients: int, max_growth: float) -> dict
         "requests": requests,
         "clients": clients,
         "disconnected": leavers,
+        "stalled": len(range(1, requests, STALLS_EVERY)),
         "seconds": seconds,
         "delivered_tokens": delivered,
         "abandoned_tokens": wasted,
@@ -127,9 +138,10 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--max-growth", type=float, default=16, help="in MiB")
+    parser.add_argument("--stall-seconds", type=float, default=2, help="the server allows 60")
     args = parser.parse_args()
     client = Client(args.url, os.environ.get("GEMMA4_YOCO_API_KEY"))
-    report = soak(client, args.requests, args.clients, args.max_growth)
+    report = soak(client, args.requests, args.clients, args.max_growth, args.stall_seconds)
     print(json.dumps(report, indent=1))
     sys.exit(bool(report["faults"]))
 
