@@ -30,7 +30,7 @@ from gemma4_yoco.errors import PromptError, SettingError
 from gemma4_yoco.media.config import TowerConfig
 from gemma4_yoco.models.model import Model, check_loaded
 from gemma4_yoco.models.partition import as_loaded
-from gemma4_yoco.models.towers.tower import Tower, takes_cudnn
+from gemma4_yoco.models.towers.tower import Tower
 from gemma4_yoco.runtime.compilation import use_persistent_cache
 from gemma4_yoco.sampling.params import SamplingParams
 from gemma4_yoco.sampling.validation import integer, token_ids
@@ -277,8 +277,7 @@ class LLM:
         if media := config.towers.config:
             load = partial(config.towers.load, dtype=config.dtype, mesh=config.mesh)
             self._load_tower = load_tower or cache(load)
-            cudnn = takes_cudnn(config.dtype, config.args.attention)
-            runner.add_towers(self._load_tower, media.pad_id, cudnn)
+            runner.add_towers(self._load_tower, media.pad_id)
         self._lora_fingerprints = {n: own.fingerprinter() for n, own in adapters.by_name.items()}
         self.config = config
         self.inputs = inputs.up_to(limits.max_model_len).for_engine(config)

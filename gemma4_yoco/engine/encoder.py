@@ -20,6 +20,7 @@ from gemma4_yoco.media.item import Item
 from gemma4_yoco.models.model import Model
 from gemma4_yoco.models.towers.tower import Tower, TowerBatch, batches, full_batch
 from gemma4_yoco.runtime import sharding
+from pallas_kernels import Backend
 
 
 class Encoder:
@@ -29,10 +30,10 @@ class Encoder:
         place: Callable[[Any], Any],
         model: Model,
         step_tokens: int,
-        cudnn: bool,
+        backend: Backend,
     ) -> None:
         """`place` commits arrays to the device of `model`."""
-        self._load, self._place, self._cudnn = load, place, cudnn
+        self._load, self._place, self._backend = load, place, backend
         self._mesh, self._dtype = model.mesh, model.dtype
         self._shape = step_tokens, model.config.hidden_size
         self._towers: dict[TowerConfig, Tower] = {}
@@ -64,4 +65,4 @@ class Encoder:
             if item.digest in firsts:
                 sources[start : start + len(tokens)] = firsts[item.digest] + np.array(tokens)
         arrays = {"soft_tokens": self.soft_tokens, "items": batch, "sources": sources}
-        return arrays | {"tower": self._towers[config], "cudnn": self._cudnn}
+        return arrays | {"tower": self._towers[config], "backend": self._backend}

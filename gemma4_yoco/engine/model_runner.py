@@ -73,9 +73,10 @@ class ModelRunner:
         # An adapter's matmul down and its mask then run while the base's weights are being read.
         self.executables.concurrent = bool(adapters)
 
-    def add_towers(self, load: Callable[[TowerConfig], Tower], pad_id: int, cudnn: bool) -> None:
+    def add_towers(self, load: Callable[[TowerConfig], Tower], pad_id: int) -> None:
         """`load` is called when a prompt first needs a tower."""
-        self.encoder = Encoder(load, self._placed, self.model, self.limits.max_batch_tokens, cudnn)
+        tokens, backend = self.limits.max_batch_tokens, self._constants["backend"]
+        self.encoder = Encoder(load, self._placed, self.model, tokens, backend)
         self._constants["pad_id"] = pad_id
 
     def encode(self, step: Step) -> None:

@@ -85,10 +85,10 @@ def encode(
     items: TowerBatch,
     sources: Int[Array, " tokens"],
     *,
-    cudnn: bool,
+    backend: Backend,
 ) -> Values:
     """Runs a tower. Each row of `soft_tokens` takes the output that `sources` names, unless -1."""
-    outputs = lax.collapse(tower(items, cudnn=cudnn), 0, 2)
+    outputs = lax.collapse(tower(items, backend=backend), 0, 2)
     return {"soft_tokens": jnp.where(sources[:, None] >= 0, outputs[sources], soft_tokens)}
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from gemma4_yoco.checkpoint.loader import checkpoint_of
@@ -16,10 +17,12 @@ from gemma4_yoco.functional.static_cache import Embedded, per_device
 from gemma4_yoco.media import parts
 from gemma4_yoco.media.processor import MediaProcessor
 from gemma4_yoco.models.model import Model
-from gemma4_yoco.models.towers.tower import Tower, TowerBatch, takes_cudnn
+from gemma4_yoco.models.towers.tower import Tower, TowerBatch
+from gemma4_yoco.runtime import sharding
 from gemma4_yoco.runtime.compilation import jit
 from gemma4_yoco.sampling.validation import is_traced, token_ids
 from gemma4_yoco.text import load_tokenizer
+from pallas_kernels import Backend, choose_backend
 
 
 class EmbeddedPrompt(NamedTuple):
@@ -46,11 +49,12 @@ def embed(
     processor = MediaProcessor(towers.config, towers.why_not, tokenizer)
     expanded, spans = processor.expand(given, unread, mm_processor_kwargs)
 
-    ids, cudnn = np.array(expanded, np.int32), takes_cudnn(model.dtype, "auto")
+    ids = np.array(expanded, np.int32)
+    backend = choose_backend("auto", model.config.cache_groups, model.dtype)
     embeddings = _embed(model, ids)
     loaded = {c: towers.load(c, model.dtype, model.mesh) for c in {s.item.tower for s in spans}}
     for span in spans:
-        soft = _encode(loaded[span.item.tower], TowerBatch.of([span.item]), cudnn=cudnn)
+        soft = _encode(loaded[span.item.tower], TowerBatch.of([span.item]), model.mesh, backend)
         embeddings = embeddings.at[span.start : span.stop].set(soft[0, : len(span.item)])
     return EmbeddedPrompt(ids, embeddings)
 
@@ -88,6 +92,8 @@ def _embed(model: Model, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens 
     return model.decoder.vocabulary.embed(tokens)
 
 
-@partial(jit, static_argnames="cudnn")
-def _encode(tower: Tower, batch: TowerBatch, *, cudnn: bool) -> Float[Array, "1 tokens hidden"]:
-    return tower(batch, cudnn=cudnn)
+@partial(jit, static_argnames=("mesh", "backend"))
+def _encode(
+    tower: Tower, batch: TowerBatch, mesh: Mesh | None, backend: Backend
+) -> Float[Array, "1 tokens hidden"]:
+    return sharding.per_device(mesh, Tower.__call__)(tower, batch, backend=backend)

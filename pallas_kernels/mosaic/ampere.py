@@ -68,19 +68,18 @@ def copy_rows(
     column: Array | int = 0,
     scales: Ref | None = None,
     warpgroups: int = 1,
-    once: bool = False,
 ) -> None:
     """Starts to fill a swizzled buffer with rows of a matrix, from `column` on.
 
     `locate` gives the source of a row of `target`, and whether to read it or to write zeros. With
-    `scales`, the source is FP8, and `widen_fp8` must follow. What is read only `once` is the first
-    to leave L2. A target of one strip may overhang the source's rows, and gets zeros there.
+    `scales`, the source is FP8, and `widen_fp8` must follow. A target of one strip may overhang
+    the source's rows, and gets zeros there.
     """
     for row, channel, place in _own_chunks(target, warpgroups):
         index, wanted = locate(row)
         if target.shape[1] == STRIP:
             wanted &= column + channel < source.shape[-1]
-        internals.cp_async_row(source, index, column + channel, wanted, target, place, once=once)
+        internals.cp_async_row(source, index, column + channel, wanted, target, place)
         if scales is not None:
             internals.cp_async_scale(scales, index, wanted, target, place)
 

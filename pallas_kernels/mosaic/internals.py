@@ -113,20 +113,21 @@ _STRIP_BYTES = SWIZZLE_ROWS * STRIP * 2  # from one strip of a swizzled row to t
 
 
 def cp_async_row(
-    source: Ref, row: Array, column: Array, wanted: Array, target: Ref, place: Array, *, once: bool
+    source: Ref, row: Array, column: Array, wanted: Array, target: Ref, place: Array
 ) -> None:
     """Copies a chunk of each strip of `target`'s width, from `column` in a row to `place`.
 
     Rows are counted through `source`. One that is not `wanted` is not read, and arrives as zeros.
-    FP8 fills the first half of each chunk.
+    FP8 fills the first half of each chunk. It takes no L2 hint: before release 13.4, ptxas turns
+    some hinted copies into illegal instructions.
     """
     itemsize = source.dtype.itemsize
     size = CHUNK * itemsize
-    copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global{'.L2::cache_hint' * once}"
-    lines = [".reg .b64 policy", "createpolicy.fractional.L2::evict_first.b64 policy, 1.0"] * once
+    copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
+    lines = []
     for strip in range(target.shape[1] // STRIP):
         ends = f"[$0 + {strip * _STRIP_BYTES}], [$1 + {strip * STRIP * itemsize}]"
-        lines.append(f"{copy} {ends}, {size}, $2{', policy' * once}")
+        lines.append(f"{copy} {ends}, {size}, $2")
     _cp_async(lines, source, row, column, jnp.where(wanted, size, 0), target, place)
 
 

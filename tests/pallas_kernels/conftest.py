@@ -7,7 +7,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kv_layout import Layout
 from pallas_kernels import Backend
-from pallas_kernels.attention.sm80.ring import Keys
+from pallas_kernels.attention.sm80 import ring as sm80
+from pallas_kernels.attention.sm90 import ring as sm90
 from pallas_kernels.matmul import conversion
 from pallas_kernels.matmul.sm90 import mxfp4
 from pallas_kernels.mosaic import ampere, common, internals
@@ -18,7 +19,7 @@ def layout(request):
     return request.param
 
 
-def copy_rows_at_once(source, locate, target, *, column=0, scales=None, warpgroups=1, once=False):
+def copy_rows_at_once(source, locate, target, *, column=0, scales=None, warpgroups=1):
     """Each warpgroup fills its share of the rows, and FP8 is widened as it lands."""
     rows, width = target.shape[0] // warpgroups, target.shape[1]
     first = jax.lax.axis_index("wg") * rows if warpgroups > 1 else 0
@@ -37,8 +38,12 @@ def copy_table_at_once(source, top, count, left, target):
     target[...] = jnp.where(rows[:, None] < count, values, jnp.zeros_like(values))
 
 
-def look_up_at_once(keys, position, kind, one_by_one=Keys.row):
-    return one_by_one(keys._replace(pages=keys.pages[...]), position, kind)
+def look_up_at_once(one_by_one):
+    def look_up(keys, position, *rest):
+        keys = keys._replace(pages=keys.pages[...]) if position.ndim else keys
+        return one_by_one(keys, position, *rest)
+
+    return look_up
 
 
 class BlockBarrier:
@@ -119,7 +124,8 @@ def interpreter(monkeypatch):
     monkeypatch.setattr(mxfp4, "convert", convert_whole_arrays)
     monkeypatch.setattr(ampere, "copy_rows", copy_rows_at_once)
     monkeypatch.setattr(ampere, "copy_table", copy_table_at_once)
-    monkeypatch.setattr(Keys, "row", look_up_at_once)
+    monkeypatch.setattr(sm80.Keys, "row", look_up_at_once(sm80.Keys.row))
+    monkeypatch.setattr(sm90.Keys, "piece", look_up_at_once(sm90.Keys.piece))
     monkeypatch.setattr(ampere, "widen_fp8", lambda buffer, warpgroups: None)
     monkeypatch.setattr(ampere, "as_lhs", lambda x: x)
     monkeypatch.setattr(plgpu, "mma", mma)

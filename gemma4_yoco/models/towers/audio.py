@@ -26,6 +26,7 @@ from gemma4_yoco.models.towers.layers import (
     project,
 )
 from gemma4_yoco.models.weight_spec import WeightSpec
+from pallas_kernels import Backend
 
 type Ints = Int[Array, " clips"]
 type Hidden = Float32[Array, "clips tokens hidden"]
@@ -149,7 +150,11 @@ class Conformer(nnx.Module):
         self.embedder = Embedder("embed_audio", config, config.output_size)
 
     def __call__(
-        self, mels: Float32[Array, "clips tokens 4*bins"], lengths: Ints, frames: Ints, cudnn: bool
+        self,
+        mels: Float32[Array, "clips tokens 4*bins"],
+        lengths: Ints,
+        frames: Ints,
+        backend: Backend,
     ) -> Float[Array, "clips tokens text"]:
         x = self.first(mels.reshape(len(mels), -1, MEL_BINS, 1), frames)
         x = self.start(lax.collapse(self.second(x, (frames + 1) // 2), 2))
@@ -163,6 +168,10 @@ class SampleEmbedder(nnx.Module):
         self.embedder = Embedder("embed_audio", config, config.samples)
 
     def __call__(
-        self, samples: Float32[Array, "clips tokens n"], lengths: Ints, counts: Ints, cudnn: bool
+        self,
+        samples: Float32[Array, "clips tokens n"],
+        lengths: Ints,
+        counts: Ints,
+        backend: Backend,
     ) -> Float[Array, "clips tokens text"]:
         return self.embedder(samples)

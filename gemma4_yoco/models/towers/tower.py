@@ -23,6 +23,7 @@ from gemma4_yoco.media.item import Item
 from gemma4_yoco.models.towers.audio import Conformer, SampleEmbedder
 from gemma4_yoco.models.towers.vision import PixelEmbedder, ViT
 from gemma4_yoco.models.weight_spec import WeightSpec
+from pallas_kernels import Backend
 
 _MODULES: dict[type, Callable[[Any], Any]] = {
     ViTConfig: ViT,
@@ -53,10 +54,10 @@ class Tower:
     weights: tuple[Array, ...]  # in the order of `tower_specs`
     config: TowerConfig = field(metadata={"static": True})
 
-    def __call__(self, batch: TowerBatch, *, cudnn: bool) -> Float[Array, "items tokens text"]:
+    def __call__(self, batch: TowerBatch, *, backend: Backend) -> Float[Array, "items tokens text"]:
         """Each item's soft tokens. The rows past its length hold anything."""
         modules = jax.tree.unflatten(_abstract(self.config)[1], self.weights)
-        return modules(*map(jnp.asarray, batch), cudnn)
+        return modules(*map(jnp.asarray, batch), backend)
 
 
 def tower_specs(config: TowerConfig) -> list[WeightSpec]:
@@ -87,12 +88,6 @@ def batches(items: Iterable[Item]) -> Iterator[list[Item]]:
         whole = len(group) // size * size
         yield from (group[start : start + size] for start in range(0, whole, size))
         yield from ([item] for item in group[whole:])
-
-
-def takes_cudnn(dtype: DTypeLike, attention: str) -> bool:
-    """Whether the ViT attends with cuDNN's flash attention, as it does on Ampere and later."""
-    capability = float(getattr(jax.devices()[0], "compute_capability", None) or 0)
-    return capability >= 8 and dtype == jnp.bfloat16 and attention not in ("xla", "reference")
 
 
 @cache

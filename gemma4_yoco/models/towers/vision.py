@@ -23,9 +23,11 @@ from gemma4_yoco.models.towers.layers import (
     Embedder,
     LayerNorm,
     RMSNorm,
-    einsum,
 )
 from gemma4_yoco.models.weight_spec import WeightSpec
+from kv_layout import Batch, Group, Layout, Pool
+from pallas_kernels import Backend, paged_attention
+from pallas_kernels.backend import MOSAIC_HEAD_DIMS
 from pallas_kernels.norm.xla import rms_norm
 
 type Blocks = UInt8[Array, "images tokens pixels"]
@@ -34,7 +36,7 @@ type Patches = Float32[Array, "images patches hidden"]
 type Heads = Float[Array, "images patches heads dim"]
 
 _TYPICAL_QK_NORM = 0.35  # near 1, a random tower is chaotic
-_QUERY_BLOCKS = 70  # whose scores are held at a time without cuDNN. It divides every budget
+_PAGE = 64  # patches
 
 
 @jax.tree_util.register_dataclass
@@ -43,8 +45,7 @@ class _Context:
     cos: Float32[Array, "images patches 1 2 quarter"]  # by axis: x turns a head's first half
     sin: Float32[Array, "images patches 1 2 quarter"]
     lengths: Ints  # in patches
-    query_rows: int = field(metadata={"static": True})
-    cudnn: bool = field(metadata={"static": True})
+    backend: Backend = field(metadata={"static": True})
 
 
 def _grid(tokens: int, widths: Ints, lengths: Ints) -> Int[Array, "images tokens 2"]:
@@ -60,19 +61,26 @@ def _rotate(x: Heads, context: _Context) -> Heads:
 
 
 def _attend(q: Heads, k: Heads, v: Heads, context: _Context) -> Heads:
-    """Every patch sees all of its image. The scale is 1."""
-    if context.cudnn:
-        return jax.nn.dot_product_attention(
-            q, k, v, scale=1.0, key_value_seq_lengths=context.lengths, implementation="cudnn"
-        )
-    real = jnp.arange(k.shape[1]) < context.lengths[:, None, None, None]
+    """Every patch sees all of its image, whose keys and values are laid out as pages for that.
 
-    def attend_rows(queries: Heads) -> Heads:
-        weights = jax.nn.softmax(jnp.where(real, einsum("iqhd,ikhd->ihqk", queries, k), -jnp.inf))
-        return einsum("ihqk,ikhd->iqhd", weights.astype(v.dtype), v)
-
-    by_rows = q.reshape(len(q), -1, context.query_rows, *q.shape[2:]).swapaxes(0, 1)
-    return lax.map(attend_rows, by_rows).swapaxes(0, 1).reshape(q.shape)
+    Each image is a sequence within one window. Its padding comes last, past every patch's horizon.
+    """
+    images, patches, heads, dim = q.shape
+    width = next(n for n in MOSAIC_HEAD_DIMS if n >= dim) if context.backend.is_mosaic else dim
+    q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, width - dim))) for x in (q, k, v))
+    kv = jnp.pad(jnp.stack([k, v], axis=2), ((0, 0), (0, -patches % _PAGE), *[(0, 0)] * 3))
+    pages = jnp.moveaxis(kv.reshape(-1, 1, _PAGE, 2, heads, width), 2, 4)
+    pool = Pool(pages, Group("patches", 1, heads, width, window=patches), Layout.PAGE_MAJOR)
+    batch = Batch(
+        tokens=jnp.zeros(images * patches, jnp.int32),
+        query_starts=jnp.arange(images + 1) * patches,
+        context_lens=jnp.full(images, patches),
+        page_tables={"patches": jnp.arange(len(pages)).reshape(images, -1)},
+        max_query_len=patches,
+        horizons=jnp.maximum(context.lengths[:, None] - 1, jnp.arange(patches)).reshape(-1),
+    )
+    out = paged_attention(lax.collapse(q, 0, 2), pool, 0, batch, scale=1, backend=context.backend)
+    return out.reshape(q.shape)[..., :dim]
 
 
 class ViTLayer(nnx.Module):
@@ -125,7 +133,7 @@ class ViT(nnx.Module):
         self.embedder = Embedder("embed_vision", config, hidden)
 
     def __call__(
-        self, blocks: Blocks, lengths: Ints, widths: Ints, cudnn: bool
+        self, blocks: Blocks, lengths: Ints, widths: Ints, backend: Backend
     ) -> Float[Array, "images tokens text"]:
         config, (images, tokens, _) = self.config, blocks.shape
         pool, size = config.pool, config.patch_size
@@ -138,8 +146,7 @@ class ViT(nnx.Module):
         hidden += self.places[...][jnp.arange(2), places].astype(jnp.float32).sum(axis=2)
         exponents = np.arange(config.head_dim // 4) / (config.head_dim // 4)
         angles = places[:, :, None, :, None] * np.float32(config.rope_theta**-exponents)
-        sizes = lengths * pool**2, _QUERY_BLOCKS * pool**2
-        context = _Context(jnp.cos(angles), jnp.sin(angles), *sizes, cudnn)
+        context = _Context(jnp.cos(angles), jnp.sin(angles), lengths * pool**2, backend)
         for layer in self.layers:
             hidden = call_layer(layer, hidden, context)
 
@@ -161,7 +168,7 @@ class PixelEmbedder(nnx.Module):
         self.embedder = Embedder("embed_vision", config, hidden)
 
     def __call__(
-        self, blocks: Blocks, lengths: Ints, widths: Ints, cudnn: bool
+        self, blocks: Blocks, lengths: Ints, widths: Ints, backend: Backend
     ) -> Float[Array, "images tokens text"]:
         hidden = self.dense_out(self.dense(self.pixels_in(blocks.astype(jnp.float32) / 255)))
         places = self.places[...][_grid(blocks.shape[1], widths, lengths), jnp.arange(2)]

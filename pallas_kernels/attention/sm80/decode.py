@@ -78,8 +78,9 @@ def attend(
         oldest = oldest_key(past, window)
         blocks = jnp.where(past < end, div(end - oldest + _BLOCK - 1, _BLOCK), 0)
         first, stop = (oldest + div(blocks * (split + n), splits) * _BLOCK for n in (0, 1))
-        own = first, jnp.minimum(stop, end), tiles == 1
-        keys = Keys(pool, rows, spans.table.at[i], layer_ref[0], head, *own)
+        keys = Keys(
+            pool, rows, spans.table.at[i], layer_ref[0], head, first, jnp.minimum(stop, end)
+        )
         ring = Ring(slots, keys, first, warpgroups=1)
         ring.start()
         scale = spans.scales[i] * math.log2(math.e)

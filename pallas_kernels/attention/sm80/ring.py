@@ -43,7 +43,6 @@ class Keys(NamedTuple):
     head: Array
     first: Array
     end: Array
-    once: bool = False  # no other thread block reads them
 
     def row(self, position: Array, kind: int) -> tuple[Array, Array]:
         """The row of a key (kind 0) or a value (1), and whether it is to be read."""
@@ -104,6 +103,5 @@ class Ring(NamedTuple):
                 self._buffer(step, item),
                 scales=keys.rows.scales,
                 warpgroups=self.warpgroups,
-                once=keys.once,
             )
         ampere.commit_copies()

@@ -51,7 +51,6 @@ def matmul(
     stage_bytes = matrices * sum(x.size * x.dtype.itemsize for x in weights.stage(size).values())
     stages = ampere.SMEM_BYTES // (stage_bytes + staged_rows * size * 2)
     stages = min(stages, -(-blocks // splits) + 1)
-    once = rows <= FEW_ROWS and (row_tiles == 1 or experts is not None)  # or other tiles want them
     dtype: DTypeLike = jnp.float32 if split_k else x.dtype
 
     def tiled_gemm(
@@ -75,7 +74,7 @@ def matmul(
             def _() -> None:
                 x_strips, own = staged(block)
                 for place, stage in zip(places, own, strict=True):
-                    weights.load(place, block * size, stage, once=once)
+                    weights.load(place, block * size, stage)
                 for n in range(size // STRIP):
                     ampere.copy_rows(x_ref, x_row, x_strips.at[n], column=block * size + n * STRIP)
 

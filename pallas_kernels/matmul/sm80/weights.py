@@ -46,11 +46,9 @@ class Plain:
     def stage(self, size: int) -> dict[str, jax.ShapeDtypeStruct]:
         return {"values": jax.ShapeDtypeStruct((TILE, size), jnp.bfloat16)}
 
-    def load(self, place: Place, column: Array, stage: Stage, *, once: bool) -> None:
+    def load(self, place: Place, column: Array, stage: Stage) -> None:
         top, target = place.expert * self.values.shape[1] + place.row, stage["values"]
-        ampere.copy_rows(
-            self.values, _from(top), target, column=column, scales=self.scales, once=once
-        )
+        ampere.copy_rows(self.values, _from(top), target, column=column, scales=self.scales)
 
     def landed(self, stage: Stage) -> None:
         if self.scales is not None:
@@ -92,9 +90,9 @@ class Packed:
         }
         return {"values": jax.ShapeDtypeStruct((TILE, STRIP), jnp.uint16), **tables}
 
-    def load(self, place: Place, column: Array, stage: Stage, *, once: bool) -> None:
+    def load(self, place: Place, column: Array, stage: Stage) -> None:
         top, words = place.expert * self.values.shape[1] + place.row, div(column, self._per_word)
-        ampere.copy_rows(self.values, _from(top), stage["values"], column=words, once=once)
+        ampere.copy_rows(self.values, _from(top), stage["values"], column=words)
         first, groups = div(column, self._group), self.by_group["scales"].shape[1]
         count = jnp.minimum(STRIP * self._per_word // self._group, groups - first)
         for name, array in self.by_group.items():
