@@ -104,7 +104,8 @@ class Queries(NamedTuple):
         """Masks the scores of the tokens from `top` on against the keys from `key` on."""
         (rows, keys), window = scores.shape, self.window
         lead = top + self.shift - key  # of the first query over the first key
-        interior = (top >= self.start) & (top + rows <= self.stop) & (lead >= keys - 1)
+        reach = lead if self.lookahead is None else lead + self.lookahead[top]  # no row's is less
+        interior = (top >= self.start) & (top + rows <= self.stop) & (reach >= keys - 1)
         if window is not None:
             interior &= lead + rows <= window
 
