@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -14,7 +14,6 @@ from safetensors import SafetensorError, safe_open
 
 from gemma4_yoco.checkpoint.fields import Fields
 from gemma4_yoco.errors import CheckpointError
-from gemma4_yoco.models.weight_spec import Part
 
 _SINGLE = "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
@@ -75,10 +74,6 @@ def read_headers(folder: Path, files: list[str]) -> list[Tensor]:
         with _open(file):
             tensors += [tensor for tensor, _ in _listed(file)]
     return tensors
-
-
-def read_part(tensors: Mapping[str, Tensor], part: Part) -> np.ndarray:
-    return read_box(tensors[part.name], part.index)
 
 
 def read_box(tensor: Tensor, index: Any = ...) -> np.ndarray:

@@ -88,7 +88,8 @@ def _parse(path: Path, number: int, text: bytes) -> Line:
 def _first_change(stored: Line, wanted: Line, prefix: str = "") -> str | None:
     for key in wanted | stored:
         old, new = stored.get(key), wanted.get(key)
-        if old != new:
+        is_new_and_off = key not in stored and not new  # a flag that an earlier release lacked
+        if old != new and not is_new_and_off:
             if isinstance(old, dict) and isinstance(new, dict):
                 return _first_change(old, new, f"{prefix}{key}.")
             return f"its {prefix}{key} is {json.dumps(old)}, and this run's is {json.dumps(new)}"

@@ -1,7 +1,6 @@
 """Several CPU devices, in one process and in two, against transformers' tokens."""
 
 import json
-import math
 import os
 import socket
 import subprocess
@@ -13,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from gemma4_yoco import LLM, generate, init_cache, load
-from gemma4_yoco.checkpoint import open_checkpoint, safetensors_files
+from gemma4_yoco.checkpoint import open_checkpoint, safetensors_source
 from gemma4_yoco.checkpoint.convert import convert
 from gemma4_yoco.errors import SettingError
 from gemma4_yoco.models.registry import weight_bytes
@@ -58,13 +57,13 @@ def test_the_engine_drafts_offloads_and_scores_on_two_devices():
 
 
 def test_each_device_reads_and_holds_its_shard_alone(monkeypatch):
-    read, read_part = dict.fromkeys(jax.devices()[:4], 0), safetensors_files.read_part
+    read, read_box = dict.fromkeys(jax.devices()[:4], 0), safetensors_source.read_box
 
-    def counted(tensors, part):
-        read[jax.config.jax_default_device] += 4 * math.prod(part.shape)
-        return read_part(tensors, part)
+    def counted(tensor, index):
+        read[jax.config.jax_default_device] += 4 * (box := read_box(tensor, index)).size
+        return box
 
-    monkeypatch.setattr(safetensors_files, "read_part", counted)
+    monkeypatch.setattr(safetensors_source, "read_box", counted)
     model = load(GOLDENS / "gemma4-26b-like", "float32", tensor_parallel=4)
     held = sum(weight.addressable_data(3).nbytes for weight in model.weights)
     assert set(read.values()) == {held} == {weight_bytes(model.config, "float32", 4)}
