@@ -1,5 +1,6 @@
 """The benchmark scripts are for a GPU. This runs their cheapest parts at tiny shapes."""
 
+import sys
 from argparse import Namespace
 from importlib import import_module
 from pathlib import Path
@@ -62,6 +63,34 @@ def test_the_break_even_rate_gives_as_many_tokens_as_the_step_costs(script):
 def test_weights_are_updated_without_compiling(script):
     _, [target] = script("bench_fine_tuning").update_weights(Namespace(tiny=True))
     assert 0 < target.value < 5
+
+
+# A call takes 2 ms a token with fast prefill, and twice as long without.
+STAND_IN = """
+import time
+from types import SimpleNamespace as SamplingParams
+__version__ = "stand-in"
+class LLM:
+    def __init__(self, kv_sharing_fast_prefill=False, **_):
+        print("a line of its log")
+        self.step = 0.002 if kv_sharing_fast_prefill else 0.004
+        time.perf_counter = lambda: self.now
+        self.now = 0
+    def generate(self, prompts, params, use_tqdm):
+        self.now += 1 + self.step * params.max_tokens
+        return [SamplingParams(outputs=[SamplingParams(token_ids=[0] * params.max_tokens)])]
+"""
+
+
+def test_a_decode_step_is_held_to_the_better_of_vllms_settings(script, monkeypatch, tmp_path):
+    (tmp_path / "vllm.py").write_text(STAND_IN)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    bench = script("bench_vllm")
+    monkeypatch.setattr(bench, "ours", lambda llm, prompts, how: 0.001 * how["max_tokens"])
+    args = Namespace(tiny=True, python=sys.executable, kv_bytes=2**22, repeats=1, plot=tmp_path)
+    figures, (_, decode) = bench.compare(args)
+    assert figures["vllm"] == "stand-in" and decode.value == pytest.approx(2)
+    assert (tmp_path / "ratios.png").exists()
 
 
 def test_a_timing_may_not_compile(script):

@@ -45,6 +45,14 @@ def draw_roofline(report: dict[str, Any], folder: Path) -> None:
     _save(axes, f"Attention kernels, {report['device']}", folder / "roofline.png", font=7)
 
 
+def draw_ratios(ratios: dict[str, Any], title: str, folder: Path) -> None:
+    axes = _axes()
+    axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.2f")
+    axes.axvline(1, color="grey", label="the same speed")
+    axes.invert_yaxis()
+    _save(axes, title, folder / "ratios.png")
+
+
 def _axes() -> Any:
     return import_module("matplotlib.figure").Figure((7, 4), layout="constrained").subplots()
 
