@@ -128,7 +128,12 @@ PLANTED = {  # with the verdicts for prompts of 1 and 45 tokens; the window is 2
 }
 
 
-@pytest.mark.parametrize("plant", PLANTED)
+REPEATS = gather_off_by_one, dropped_kv_write  # of wrong_donor's verdicts
+
+
+@pytest.mark.parametrize(
+    "plant", [pytest.param(p, marks=[pytest.mark.slow] * (p in REPEATS)) for p in PLANTED]
+)
 def test_planted_faults_are_caught(plant, monkeypatch):
     golden = load_file(MODEL / "golden.safetensors")
     prompts = [Prompt(golden[f"prompt.{i}"]) for i in (0, 2)]
