@@ -25,6 +25,15 @@ _MEDIA_TOKENS = {
     "audio_token_id": "<|audio|>",
     "eoa_token_index": "<audio|>",
 }
+# Keys with which llama.cpp would compute something else, and their values that change nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "rope.scaling.type": ("none",),
+    "rope.scaling.factor": (0, 1),  # scales linearly where no type is given
+    "rope.scale_linear": (0, 1),
+    "rope.scaling.attn_factor": (1,),
+}
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
@@ -38,7 +47,8 @@ def config_of(header: Header, read_small: Callable[[Tensor], bytes]) -> dict[str
     if (table := header.tensors.get("token_embd.weight")) is None:
         raise CheckpointError(f"{header.metadata.file}: tensor 'token_embd.weight' is missing")
     fields = _under(header.metadata, f"{architecture}.")
-    fields.require("rope.scaling.type", "none")
+    for key, values in _NEUTRAL.items():
+        fields.require(key, *values)
     config = {
         "vocab_size": table.shape[0],
         "hidden_size": fields.integer("embedding_length"),
@@ -47,7 +57,7 @@ def config_of(header: Header, read_small: Callable[[Tensor], bytes]) -> dict[str
         "max_position_embeddings": fields.integer("context_length"),
         "rms_norm_eps": _short(fields.number("attention.layer_norm_rms_epsilon")),
         "tie_word_embeddings": "output.weight" not in header.tensors,
-        **_special_ids(header.metadata, "bos", "eos", "pad"),
+        **_special_ids(header.metadata, bos="bos", eos="eos", pad="padding"),
     }
     if architecture == "llama":
         return config | _llama(fields, header)
@@ -63,11 +73,13 @@ def config_of(header: Header, read_small: Callable[[Tensor], bytes]) -> dict[str
 def generation_of(header: Header) -> dict[str, Any]:
     """generation_config.json. A header has one id to stop at, where Gemma 4 has three."""
     metadata, sampling = header.metadata, _under(header.metadata, "general.sampling.")
-    stops = list(_special_ids(metadata, "eos", "eot").values())
+    stops = list(_special_ids(metadata, eos="eos", eot="eot").values())
     tokens = metadata.get("tokenizer.ggml.tokens")
     if metadata.get("general.architecture") == "gemma4" and isinstance(tokens, list):
         stops += [tokens.index(stop) for stop in _GEMMA_STOPS if stop in tokens]
     settings = {name: _short(sampling.get(key)) for key, name in _SAMPLING.items()}
+    if isinstance(top_k := settings["top_k"], int):
+        settings["top_k"] = max(top_k, 0)  # llama.cpp turns it off with -1, too
     settings["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens")
     given = {name: value for name, value in settings.items() if value is not None}
     return given | {"eos_token_id": sorted(set(stops))}
@@ -80,6 +92,7 @@ def _llama(fields: Fields, header: Header) -> dict[str, Any]:
             "give the safetensors checkpoint"
         )
     fields.require("expert_count", 0)
+    fields.require("attention.scale", 0)  # which stands for the usual one
     heads = fields.integer("attention.head_count")
     head_dim = fields.integer("embedding_length") // heads
     defaults = {"attention.head_count_kv": heads, "attention.key_length": head_dim}
@@ -167,8 +180,9 @@ def _each_layer(fields: Fields, key: str) -> list[int]:
     return values
 
 
-def _special_ids(metadata: Fields, *names: str) -> dict[str, int]:
-    keys = {name: f"tokenizer.ggml.{name.replace('pad', 'padding')}_token_id" for name in names}
+def _special_ids(metadata: Fields, **names: str) -> dict[str, int]:
+    """The ids that the header has, given as transformers' name = GGUF's."""
+    keys = {name: f"tokenizer.ggml.{own}_token_id" for name, own in names.items()}
     return {f"{n}_token_id": metadata.integer(k, 0) for n, k in keys.items() if metadata.has(k)}
 
 

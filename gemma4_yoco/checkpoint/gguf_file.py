@@ -20,6 +20,7 @@ from gemma4_yoco.checkpoint.fields import Fields
 from gemma4_yoco.checkpoint.safetensors_files import Tensor, map_bytes
 from gemma4_yoco.errors import CheckpointError
 
+WHAT_WORKS = "a Q4_0, Q4_K_M or Q8_0 file works"
 _MAX_HEADER_BYTES = 2**28
 _MAX_AXES = 4
 _STRING, _ARRAY = 8, 9
@@ -148,8 +149,7 @@ class _Parser:
         kind, offset = self.scalar("I"), self.scalar("Q")
         if kind not in package().GGML_QUANT_SIZES:
             raise CheckpointError(
-                f"{self._file}: tensor {name!r} has the unknown GGUF type {kind}; "
-                "a Q4_0, Q4_K_M or Q8_0 file works"
+                f"{self._file}: tensor {name!r} has the unknown GGUF type {kind}; {WHAT_WORKS}"
             )
         dtype = package().GGMLQuantizationType(kind).name
         if 0 in shape or shape[-1] % block_of(dtype)[0]:

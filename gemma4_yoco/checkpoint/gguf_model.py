@@ -19,7 +19,8 @@ from gemma4_yoco.checkpoint.safetensors_files import Tensor
 from gemma4_yoco.errors import CheckpointError, writing
 
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
-_NO_MODEL = re.compile(r"mmproj|imatrix|\bmtp\b", re.IGNORECASE)  # towers, statistics, a draft
+_NO_MODEL = re.compile(r"mmproj|imatrix", re.IGNORECASE)  # towers, and statistics
+_ASSISTANT = re.compile(r"\bmtp\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,20 +33,16 @@ class GGUFModel:
 
     @classmethod
     def open(cls, root: Path, name: str, snapshot: Snapshot | None) -> Self:
-        def header_of(name: str) -> Header:
-            if snapshot is None or (root / name).exists():
-                return read_header(root / name)
-            with snapshot.stream(name) as read:
-                return parse_header(read, root / name)
-
         def read_small(tensor: Tensor) -> bytes:
             if snapshot is None or tensor.file.exists():
                 return read_bytes(tensor).tobytes()
             with snapshot.stream(tensor.file.relative_to(root).as_posix(), tensor.offset) as read:
-                return read(4 * math.prod(tensor.shape))
+                if len(data := read(size := 4 * math.prod(tensor.shape))) < size:
+                    raise CheckpointError(f"{name} is truncated: it ends in tensor {tensor.name!r}")
+                return data
 
         names = _splits(name)
-        headers = list(map(header_of, names))
+        headers = [header_of(root, each, snapshot) for each in names]
         tensors = tuple(tensor for each in headers for tensor in each.tensors.values())
         header = Header(headers[0].metadata, {tensor.name: tensor for tensor in tensors})
         files = {
@@ -74,13 +71,25 @@ class GGUFModel:
         return [tensor for file in self.files for tensor in read_header(file).tensors.values()]
 
 
-def choose_file(source: str, names: Collection[str], quant: str | None) -> str | None:
-    """The model's file whose name has `quant`, or the only one. None if there are no GGUF files."""
+def header_of(root: Path, name: str, snapshot: Snapshot | None) -> Header:
+    """A file's header, from the hub if the file is not downloaded."""
+    if snapshot is None or (root / name).exists():
+        return read_header(root / name)
+    with snapshot.stream(name) as read:
+        return parse_header(read, root / name)
+
+
+def choose_file(
+    source: str, names: Collection[str], quant: str | None, *, assistant: bool
+) -> str | None:
+    """The model's file whose name has `quant`, or the only one. None if there are no GGUF files.
+
+    Where a model's and its assistant's files lie together, the assistant's have "mtp" in the name.
+    """
     if quant in names:
         return quant
-    models = sorted(
-        {_splits(n)[0] for n in names if n.endswith(".gguf") and not _NO_MODEL.search(n)}
-    )
+    files = {_splits(n)[0] for n in names if n.endswith(".gguf") and not _NO_MODEL.search(n)}
+    models = sorted([n for n in files if bool(_ASSISTANT.search(n)) == assistant] or files)
     word = re.compile(rf"(^|[-_./]){re.escape(quant or '')}($|[-./])", re.IGNORECASE)
     chosen = [name for name in models if quant is None or word.search(name)]
     if len(chosen) == 1 or not (models or quant):

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from jax.tree_util import Partial
 
-from gemma4_yoco.checkpoint.gguf_file import read_bytes
+from gemma4_yoco.checkpoint.gguf_file import WHAT_WORKS, read_bytes
 from gemma4_yoco.checkpoint.gguf_types import TYPES
 from gemma4_yoco.checkpoint.inventory import FLOATS, match_tensors, plain_specs
 from gemma4_yoco.checkpoint.safetensors_files import DTYPES, Tensor
@@ -19,7 +19,7 @@ from gemma4_yoco.models.weight_spec import Part
 ROPE_FACTORS = "rope_freqs.weight"  # belongs to the config
 # An assistant's clusters of tokens. A header does not say how many to score, so all tokens are.
 _UNUSED = (ROPE_FACTORS, "masked_embd_centroids.weight", "masked_embd_ordering.weight")
-_NAMES = {
+_OUTER_MODULES = {
     **{f"nextn.{side}_projection": f"{side}_projection" for side in ("pre", "post")},
     "token_embd": "embed_tokens",
     "output": "lm_head",
@@ -53,7 +53,6 @@ _PARAMETERS = {
     "ffn_gate_up_exps.weight": "experts.gate_up_proj",
     "ffn_down_exps.weight": "experts.down_proj",
 }
-_IN_LAYER = re.compile(r"blk\.(\d+)\.((\w+)\.(\w+))")
 _ROTATED = re.compile(r"layers\.\d+\.self_attn\.[qk]_proj\.")
 
 
@@ -70,9 +69,8 @@ class GGUFSource:
             if tensor.dtype not in (*FLOATS, *TYPES):
                 raise CheckpointError(
                     f"{tensor.file}: tensor {tensor.name!r} is {tensor.dtype}, which is not "
-                    "supported; a Q4_0, Q4_K_M or Q8_0 file works"
+                    f"supported; {WHAT_WORKS}"
                 )
-        modules = _GEMMA_MODULES if config.family == "gemma4" else _LLAMA_MODULES
         specs = plain_specs(config)
         matrices = {
             part.name: {part.name: (part.tensor_shape, (*FLOATS, *TYPES))}
@@ -80,10 +78,7 @@ class GGUFSource:
             for part in spec.parts
             if part.tensor_shape[1:]
         }
-        found = match_tensors(
-            name, config, specs, weights, matrices, lambda n: _renamed(n, modules)
-        )
-        return cls(config, found)
+        return cls(config, match_tensors(name, config, specs, weights, matrices, _names(config)))
 
     @property
     def formats(self) -> StoredFormats:
@@ -115,12 +110,16 @@ class GGUFSource:
         return places.swapaxes(1, 2).ravel()[part.index[0]]
 
 
-def _renamed(name: str, modules: Mapping[str, str]) -> str:
-    """An unknown name stays as it is, and is then refused."""
-    if (found := _IN_LAYER.fullmatch(name)) is None:
-        module, _, kind = name.rpartition(".")
-        return f"{_NAMES[module]}.{kind}" if module in _NAMES else name
-    layer, whole, module, kind = found.groups()
-    if whole in _PARAMETERS:
-        return f"layers.{layer}.{_PARAMETERS[whole]}"
-    return f"layers.{layer}.{modules[module]}.{kind}" if module in modules else name
+def _names(config: ModelConfig) -> dict[str, str]:
+    """The model's name for each tensor that its file may have."""
+
+    def weights(modules: Mapping[str, str]) -> dict[str, str]:
+        return {f"{theirs}.weight": f"{ours}.weight" for theirs, ours in modules.items()}
+
+    is_gemma = config.family == "gemma4"
+    in_layer = weights(_GEMMA_MODULES) | _PARAMETERS if is_gemma else weights(_LLAMA_MODULES)
+    return weights(_OUTER_MODULES) | {
+        f"blk.{layer}.{theirs}": f"layers.{layer}.{ours}"
+        for layer in range(len(config.layers))
+        for theirs, ours in in_layer.items()
+    }

@@ -48,7 +48,7 @@ def tokenizer_files(metadata: Fields) -> dict[str, str]:
         return {}
     if not whole and kind not in _STEPS:
         logger.warning(
-            "%s: its tokenizer (%s) is not read, only %s; give token ids, or another tokenizer",
+            "%s: its tokenizer (%s) is not read, only %s; the model takes token ids alone",
             *(metadata.file, kind, ", ".join(_STEPS)),
         )
         return {}

@@ -6,6 +6,7 @@ A tensor that nothing reads is likely to be maths that the model lacks, such as 
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from typing import NoReturn
 
 import numpy as np
 
@@ -44,12 +45,13 @@ def match_tensors(
     leaves: Iterable[WeightSpec],
     tensors: Iterable[Tensor],
     stored_as: Mapping[str, Wanted] | None = None,
-    rename: Callable[[str], str] | None = None,
+    gguf_names: Mapping[str, str] | None = None,
 ) -> dict[str, Tensor]:
     """The tensor behind each part of `leaves`, by the part's name.
 
     A tied head may be saved under either of its names. Where it is under both, both are returned.
-    `stored_as` has the tensors that stand for a quantised one, and `rename` a format's own names.
+    `stored_as` has the tensors that stand for a quantised one. `gguf_names` gives the model's name
+    for each of a GGUF file's.
     """
     wanted: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {}
     for leaf in leaves:
@@ -60,17 +62,18 @@ def match_tensors(
     known = wanted | ({HEAD: wanted[EMBEDDING]} if may_repeat else {})
     found: dict[str, Tensor] = {}
     for tensor in tensors:
-        name = (rename or text_name)(tensor.name)
+        name = gguf_names.get(tensor.name, tensor.name) if gguf_names else text_name(tensor.name)
         if name not in known and is_unused(name, config):
             continue
         shape, dtypes = known.get(name, (None, FLOATS))
-        if fault := _fault(tensor, shape, dtypes, found.get(name)):
+        if fault := _fault(tensor, shape, dtypes, found.get(name), in_gguf=bool(gguf_names)):
             raise CheckpointError(f"{tensor.file}: tensor {tensor.name!r} {fault}")
         found[name] = tensor
 
     if config.tied_head and HEAD in found and EMBEDDING not in found:
         found[EMBEDDING] = found.pop(HEAD)
-    if missing := [name for name in wanted if name not in found]:
+    in_file = {ours: theirs for theirs, ours in (gguf_names or {}).items()}
+    if missing := [in_file.get(name, name) for name in wanted if name not in found]:
         others = f", and so are {len(missing) - 1} more" if missing[1:] else ""
         raise CheckpointError(f"{source}: tensor {missing[0]!r} is missing{others}")
     return found
@@ -81,10 +84,14 @@ def check_tied(head: Tensor, read_part: Callable[[Part], np.ndarray]) -> None:
     for _, block in blocks(WeightSpec.tensor(HEAD, *head.shape, std=0.0)):
         (part,) = block.parts
         if not np.array_equal(read_part(part), read_part(replace(part, name=EMBEDDING))):
-            raise CheckpointError(
-                f"{head.file}: tensor {head.name!r} differs from the embedding that it is tied to; "
-                "to use it, set tie_word_embeddings to false at the top level of config.json"
-            )
+            refuse_head(head)
+
+
+def refuse_head(head: Tensor) -> NoReturn:
+    raise CheckpointError(
+        f"{head.file}: tensor {head.name!r} differs from the embedding that it is tied to; "
+        "to use it, set tie_word_embeddings to false at the top level of config.json"
+    )
 
 
 def text_name(name: str) -> str:
@@ -112,17 +119,21 @@ def is_unused(name: str, config: ModelConfig) -> bool:
 
 
 def _fault(
-    tensor: Tensor, shape: tuple[int, ...] | None, dtypes: tuple[str, ...], earlier: Tensor | None
+    tensor: Tensor,
+    shape: tuple[int, ...] | None,
+    dtypes: tuple[str, ...],
+    earlier: Tensor | None,
+    *,
+    in_gguf: bool,
 ) -> str | None:
-    if shape is None and tensor.dtype in FLOATS:
-        return "has no place in the model that config.json describes"
+    config = "the file's header" if in_gguf else "config.json"
+    if shape is None and (in_gguf or tensor.dtype in FLOATS):
+        return f"has no place in the model that {config} describes"
     if shape is None or tensor.dtype not in dtypes:
-        return (
-            f"is {tensor.dtype}, not {' or '.join(dtypes)}; quantised weights must be as the "
-            "quantization_config in config.json describes them"
-        )
+        why = "; quantised weights must be as the quantization_config in config.json describes them"
+        return f"is {tensor.dtype}, not {' or '.join(dtypes)}{'' if in_gguf else why}"
     if tensor.shape != shape:
-        return f"has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
+        return f"has shape {list(tensor.shape)}, but {config} implies {list(shape)}"
     if earlier:
         return f"is stored twice: {earlier.file.name} has it as {earlier.name!r}"
     return None

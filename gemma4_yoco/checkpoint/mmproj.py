@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Float32
 
-from gemma4_yoco.checkpoint.gguf_file import Header, parse_header, read_floats, read_header
-from gemma4_yoco.checkpoint.gguf_model import GGUFModel
+from gemma4_yoco.checkpoint.gguf_file import Header, read_floats, read_header
+from gemma4_yoco.checkpoint.gguf_model import GGUFModel, header_of
 from gemma4_yoco.checkpoint.safetensors_files import Tensor
 from gemma4_yoco.errors import CheckpointError
 
@@ -79,10 +79,7 @@ class Mmproj:
         """Reads its header alone. It raises if no file, or more than one, may be this model's."""
         local = (file.name for file in model.root.glob("*.gguf"))
         name = _choose(model.names[0], [*(model.snapshot.names() if model.snapshot else local)])
-        if model.snapshot is None or (model.root / name).exists():
-            return cls(model, name, read_header(model.root / name))
-        with model.snapshot.stream(name) as read:
-            return cls(model, name, parse_header(read, model.root / name))
+        return cls(model, name, header_of(model.root, name, model.snapshot))
 
     @property
     def unified(self) -> bool:

@@ -49,7 +49,7 @@ def open_checkpoint(
     """
     asked = Asked(quantization, embedding_quantization)
     open_model = partial(_open, asked=asked, progress=progress, assistant=assistant)
-    name, (file, snapshot) = os.fspath(model), _find_config(model, revision)
+    name, (file, snapshot) = os.fspath(model), _find_config(model, revision, assistant=assistant)
     if not isinstance(file, Path) or (adapter := _adapter_in(name, file.parent, snapshot)) is None:
         return open_model(name, file, snapshot)
 
@@ -84,12 +84,12 @@ def _open(
         config, generation = _preset(name.removeprefix("random:"))
     else:
         folder, config = file.parent, Fields.read(file)
-        if gguf is not None:
-            config = replace(config, file=str(gguf.files[0]))
+        generation = _optional(folder / "generation_config.json")
+        if gguf is not None:  # errors name its file, and not the ones that were made from it
+            config, generation = (replace(x, file=str(gguf.files[0])) for x in (config, generation))
         elif not config.has("quantization_config") and (folder / MODELOPT_CONFIG).exists():
             modelopt = {"quant_method": "modelopt", **Fields.read(folder / MODELOPT_CONFIG).values}
             config = config.with_overrides({"quantization_config": modelopt})
-        generation = _optional(folder / "generation_config.json")
         tokenizer = _optional(folder / "tokenizer_config.json")
         manifest = converted.read_manifest(folder)
 
@@ -195,7 +195,7 @@ def _preset(name: str) -> tuple[Fields, Fields]:
 
 
 def _find_config(
-    model: str | os.PathLike[str], revision: str | None
+    model: str | os.PathLike[str], revision: str | None, *, assistant: bool = False
 ) -> tuple[Path | GGUFModel | None, Snapshot | None]:
     """The model's config or GGUF file, unless it is a preset, and its snapshot from the hub."""
     if (name := os.fspath(model)).startswith("random:"):
@@ -218,24 +218,28 @@ def _find_config(
         place, quant = path, ""
     if os.path.isdir(place):  # noqa: PTH112
         _refuse_revision(revision, f"{name} is a folder")
-        return _in_folder(place, Path(place).absolute(), quant, None), None
+        return _in_folder(place, Path(place).absolute(), quant, None, assistant), None
     if isinstance(model, str) and _HUB_ID.fullmatch(place):
         if not (revision is None or (isinstance(revision, str) and _REVISION.fullmatch(revision))):
             raise SettingError(f"revision must name a branch, tag or commit, not be {revision!r}")
         snapshot = Snapshot.fetch(place, revision)
-        return _in_folder(place, snapshot.folder, quant, snapshot), snapshot
+        return _in_folder(place, snapshot.folder, quant, snapshot, assistant), snapshot
     raise CheckpointError(
         f"{name!r} does not exist; give a folder, a hub id (owner/name) or random:<preset>"
     )
 
 
-def _in_folder(name: str, folder: Path, quant: str, snapshot: Snapshot | None) -> Path | GGUFModel:
+def _in_folder(
+    name: str, folder: Path, quant: str, snapshot: Snapshot | None, assistant: bool
+) -> Path | GGUFModel:
     """A GGUF file if one is asked for, or if there is no config."""
     config = folder / "config.json"
     if not quant and (os.path.lexists(config) or os.path.lexists(folder / ADAPTER_CONFIG)):
         return config
-    local = [file.name for file in folder.glob("*.gguf")]
-    chosen = choose_file(name, snapshot.names() if snapshot else local, quant or None)
+    # As on the hub, a quantisation may have a folder of its own.
+    files = [*folder.glob("*.gguf"), *(folder.glob("*/*.gguf") if quant else ())]
+    names = snapshot.names() if snapshot else [x.relative_to(folder).as_posix() for x in files]
+    chosen = choose_file(name, names, quant or None, assistant=assistant)
     return config if chosen is None else GGUFModel.open(folder, chosen, snapshot)
 
 

@@ -70,7 +70,10 @@ def read_headers(folder: Path, files: list[str]) -> list[Tensor]:
     tensors = []
     for file in (folder / name for name in files):
         if not file.is_file():
-            raise CheckpointError(f"{file} is missing (weights are read from safetensors only)")
+            raise CheckpointError(
+                f"{file} is missing (weights are read from safetensors only; "
+                "a folder of GGUF files is given as folder:Q4_0)"
+            )
         with _open(file):
             tensors += [tensor for tensor, _ in _listed(file)]
     return tensors

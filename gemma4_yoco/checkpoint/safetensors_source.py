@@ -16,12 +16,14 @@ import numpy as np
 from jax.tree_util import Partial
 
 from gemma4_yoco.checkpoint.inventory import (
+    EMBEDDING,
     FLOATS,
     HEAD,
     Wanted,
     check_tied,
     match_tensors,
     plain_specs,
+    refuse_head,
     text_name,
 )
 from gemma4_yoco.checkpoint.safetensors_files import DTYPES, Tensor, read_box
@@ -35,7 +37,7 @@ _STACK = re.compile(r"(layers\.\d+\.experts)\.(gate_up|down)_proj")
 _OUTSIDE_THE_MODEL = ("lm_head", "pre_projection", "post_projection", "masked_embedding")
 # A shape that the config implies, and scales for activations and the KV cache. Where those are
 # rounded, their scales are taken from the values at hand.
-_UNUSED = re.compile(r".*\.(weight_shape|input_scale|input_global_scale|[kv]_scale)")
+_UNUSED = re.compile(r".*\.(weight_shape|input_scale|input_global_scale|[qkv]_(scale|zero_point))")
 
 
 class _Layout(NamedTuple):
@@ -62,6 +64,10 @@ class SafetensorsSource:
             listed = [replace(tensor, shape=tensor.shape or (1,)) for tensor in used]
         by_name = {text_name(tensor.name): tensor for tensor in listed}
         layouts = dict(_found_layouts(config, schemes, by_name))
+        if schemes and config.tied_head:  # a head that was quantised apart from its embedding
+            head = by_name.get(HEAD) if EMBEDDING in layouts else None
+            if head := by_name.get(f"{HEAD}_scale", head):
+                refuse_head(head)
         stored_as = {name: _wanted(layout) for name, layout in layouts.items()}
         return cls(match_tensors(name, config, plain_specs(config), listed, stored_as), layouts)
 

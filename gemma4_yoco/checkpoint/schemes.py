@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NoReturn
@@ -55,14 +56,17 @@ class Scheme:
 class Schemes:
     """Which module has which scheme. A pattern is a name, a class, a glob or `re:` and a regex."""
 
-    targets: tuple[tuple[str, Scheme], ...]
+    targets: Mapping[str, Scheme]
     ignore: tuple[str, ...]
 
     def of(self, module: str) -> Scheme | None:
-        """The scheme that a module has, unless it is ignored. A name comes before a class."""
+        """The scheme that a module has, unless it is ignored.
+
+        As in compressed-tensors, a name comes first, then regexes alphabetically, then a class.
+        """
+        ordered = sorted(self.targets, key=lambda target: (target.startswith("re:"), target))
         kind = "Embedding" if "embed_tokens" in module else "Linear"
-        named = (scheme for target, scheme in self.targets if _matches(module, target))
-        return next(named, None) or dict(self.targets).get(kind)
+        return self.targets.get(next((t for t in ordered if _matches(module, t)), kind))
 
     def ignores(self, module: str) -> bool:
         return any(_matches(module, pattern) for pattern in self.ignore)
@@ -73,11 +77,11 @@ def parse_schemes(config: Fields) -> Schemes | None:
     inner = config.section("text_config")
     holder = config if config.has("quantization_config") else inner
     if not holder.has("quantization_config"):
+        if isinstance(mlx := config.get("quantization"), dict) and "bits" in mlx:
+            _refuse(config, "quantization", "MLX's")
         return None
-    fields, is_gpt_oss = (
-        holder.section("quantization_config"),
-        config.get("model_type") == "gpt_oss",
-    )
+    fields = holder.section("quantization_config")
+    is_gpt_oss = config.get("model_type") == "gpt_oss"
     method = fields.get("quant_method")
     if is_gpt_oss and method == "mxfp4":
         return None
@@ -95,7 +99,7 @@ def _modelopt(fields: Fields) -> Schemes:
     if fields.get("group_size") not in (None, 16):
         _refuse(fields, "group_size")
     ignore = _patterns(fields, "ignore") + _patterns(fields, "exclude_modules")
-    return Schemes((("Linear", Scheme("e2m1", 1, 16, modelopt=True)),), ignore)
+    return Schemes({"Linear": Scheme("e2m1", 1, 16, modelopt=True)}, ignore)
 
 
 def _compressed_tensors(fields: Fields) -> Schemes:
@@ -103,14 +107,14 @@ def _compressed_tensors(fields: Fields) -> Schemes:
         _refuse(fields.section("sparsity_config"), "format", "compressed sparsity")
     if fields.get("transform_config"):
         _refuse(fields, "transform_config", "rotated weights")
-    groups, targets = fields.section("config_groups"), []
+    groups, targets = fields.section("config_groups"), {}
     for name in groups.values:
         group = groups.section(name).with_fallbacks(format=fields.get("format"))
-        scheme = _scheme(group)
-        targets += [(target, scheme) for target in _patterns(group, "targets")]
-    if not targets:
-        fields.refuse("config_groups", "must list some targets")
-    return Schemes(tuple(targets), _patterns(fields, "ignore"))
+        if group.has("weights"):  # one without has only scales for activations, such as attention's
+            targets |= dict.fromkeys(_patterns(group, "targets"), _scheme(group))
+    if not (targets or fields.has("kv_cache_scheme")):
+        fields.refuse("config_groups", "must list some weights")
+    return Schemes(targets, _patterns(fields, "ignore"))
 
 
 def _scheme(group: Fields) -> Scheme:

@@ -75,9 +75,8 @@ class Checkpoint:
         """The model or a part, on the mesh or the default device. Checks all weights first."""
         weights = self.weights()
         config = replace(part or self.config, stored_formats=weights.config.stored_formats)
-        partition.check_divides(
-            config, sharding.size_of(mesh)
-        )  # by what the files turned out to be
+        # Checked again, since the files may hold other formats than their config implied.
+        partition.check_divides(config, sharding.size_of(mesh))
         abstract, structure = jax.tree.flatten(unpacked_model(config))
         fill = partial(weights.fill, dtype=jnp.dtype(dtype))
         pending = self.track("Loading weights", abstract)

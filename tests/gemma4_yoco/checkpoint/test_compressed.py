@@ -20,6 +20,7 @@ from gemma4_yoco.checkpoint.schemes import parse_schemes
 from gemma4_yoco.errors import CheckpointError, SettingError
 from gemma4_yoco.models.registry import format_names, packed_specs, weight_bytes
 from tests.gemma4_yoco.goldens import (
+    GOLDENS,
     QUANTIZED,
     assert_close,
     assert_same_weights,
@@ -159,6 +160,60 @@ def test_tensors_that_the_config_does_not_describe_are_named(
 ):
     with pytest.raises(CheckpointError, match=message):
         load(edited(tmp_path, "int4", quantization, tensors))
+
+
+@pytest.mark.parametrize(
+    ("int8", "int4"),
+    [("re:.*proj", "re:.*"), ("re:.*", "model.layers.0.mlp.up_proj"), ("Linear", "Linear")],
+)
+def test_a_module_of_two_groups_has_the_scheme_that_compressed_tensors_gives_it(int8, int4):
+    config = Fields.read(QUANTIZED / "int4" / "config.json")
+    groups = config.get("quantization_config")["config_groups"]
+    own = groups.pop("group_0")
+    groups["first"] = own | {"targets": [int8], "weights": own["weights"] | {"num_bits": 8}}
+    groups["second"] = own | {"targets": [int4]}
+    assert parse_schemes(config).of(UP).element == "int4"
+
+
+@pytest.mark.parametrize("name", ["quantized/int4", "llama"])
+def test_scales_for_attention_alone_change_no_weight(tmp_path, name):
+    source, fp8 = GOLDENS / name, {"type": "float", "num_bits": 8, "strategy": "tensor"}
+    config = json.loads((source / "config.json").read_text())
+    own = config.setdefault("quantization_config", {"quant_method": "compressed-tensors"})
+    attention = {"targets": ["re:.*self_attn$"], "input_activations": fp8, "format": "dense"}
+    own |= {
+        "kv_cache_scheme": fp8,
+        "config_groups": own.get("config_groups", {}) | {"a": attention},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tensors = {x.name: read_box(x) for x in read_headers(source, ["model.safetensors"])}
+    for number in ("q_scale", "k_scale", "v_zero_point"):
+        tensors[f"model.layers.0.self_attn.{number}"] = np.ones(1, "f4")
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_same_weights(load(tmp_path), load(source))
+
+
+@pytest.mark.parametrize("packed", ["lm_head", "model.embed_tokens"])
+def test_a_tied_head_that_is_quantised_apart_is_refused_with_a_remedy_that_works(tmp_path, packed):
+    def apart(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+        del tensors[f"{packed}.weight"]
+        suffixes = ("weight_packed", "weight_scale")
+        return tensors | {f"{packed}.{own}": tensors[f"{UP}.{own}"] for own in suffixes}
+
+    file = edited(tmp_path, "int4", in_group(targets=["re:.*"]), apart) / "config.json"
+    with pytest.raises(CheckpointError, match=r"lm_head.*set tie_word_embeddings to false"):
+        load(tmp_path)
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"tie_word_embeddings": False}))
+    assert f"{packed.removeprefix('model.')}.weight" in open_checkpoint(tmp_path).weights().packed
+
+
+def test_mlxs_older_config_is_refused_by_name(tmp_path):
+    config = json.loads((GOLDENS / "llama" / "config.json").read_text())
+    config["quantization"] = {"group_size": 64, "bits": 4}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(CheckpointError, match=r"MLX.*load as published"):
+        open_checkpoint(tmp_path)
 
 
 def test_a_cut_file_names_the_tensor(tmp_path):

@@ -58,7 +58,7 @@ def test_an_unquantised_file_is_the_same_model_as_its_source(tmp_path, name):
 
 
 def test_an_assistant_loads_packed_and_is_no_model_of_its_own(tmp_path):
-    source, file = GOLDENS / "small-gemma4-assistant", tmp_path / "mtp-small.gguf"
+    source, file = GOLDENS / "small-gemma4-assistant", tmp_path / "mtp-small-Q8_0.gguf"
     config, tensors = (
         json.loads((source / "config.json").read_text()),
         load_file(source / "model.safetensors"),
@@ -66,7 +66,9 @@ def test_an_assistant_loads_packed_and_is_no_model_of_its_own(tmp_path):
     held = write(
         file, config, {k: v for k, v in tensors.items() if "masked" not in k}, lambda _: "Q8_0"
     )
-    ours, theirs = (open_checkpoint(x, assistant=True) for x in (f"{tmp_path}:{file.name}", source))
+    shutil.copy(Q4_0, tmp_path / "small-Q8_0.gguf")
+    assert open_checkpoint(f"{tmp_path}:Q8_0").gguf.names == ("small-Q8_0.gguf",)
+    ours, theirs = (open_checkpoint(x, assistant=True) for x in (f"{tmp_path}:Q8_0", source))
     assert check_draft(open_checkpoint(GOLDENS / "small-gemma4").config, ours.config, 4) == 4
     assert [x.attention.rope for x in ours.config.layers] == [
         x.attention.rope for x in theirs.config.layers
@@ -166,6 +168,57 @@ def test_a_folders_file_is_chosen_by_its_quantisation(tmp_path):
         open_checkpoint(f"{tmp_path}:Q8_0")
 
 
+def test_a_quantisation_may_have_a_folder_of_its_own(tmp_path):
+    (tmp_path / "Q4_0").mkdir()
+    shutil.copy(Q4_0, tmp_path / "Q4_0" / "a.gguf")
+    assert open_checkpoint(f"{tmp_path}:q4_0").gguf.names == ("Q4_0/a.gguf",)
+
+
+def with_keys(monkeypatch, file, keys):
+    """The Llama golden, with these keys in its header too."""
+    finish = gguf.GGUFWriter.write_header_to_file
+
+    def with_them(writer):
+        for key, value in keys.items():
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        finish(writer)
+
+    monkeypatch.setattr(gguf.GGUFWriter, "write_header_to_file", with_them)
+    return as_gguf(file, "llama")
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("rope.scaling.type", "yarn"),
+        ("rope.scaling.factor", 4.0),
+        ("rope.scale_linear", 4.0),
+        ("rope.scaling.attn_factor", 2.0),
+        ("attention.scale", 0.5),
+        ("attention.clamp_kqv", 8.0),
+        ("attention.causal", False),
+    ],
+)
+def test_a_key_that_changes_the_maths_is_refused(tmp_path, monkeypatch, key, value):
+    with pytest.raises(CheckpointError, match=f"llama.{key} = .* is not supported"):
+        open_checkpoint(with_keys(monkeypatch, tmp_path / "a.gguf", {f"llama.{key}": value}))
+
+
+def test_sampling_defaults_come_from_the_file(tmp_path, monkeypatch):
+    keys = {"general.sampling.top_k": -1, "general.sampling.top_p": 0.95}
+    defaults = open_checkpoint(with_keys(monkeypatch, tmp_path / "a.gguf", keys)).generation
+    assert (defaults.top_k, defaults.top_p) == (0, 0.95)
+
+
+def test_a_missing_tensor_has_the_name_that_the_file_would_give_it(tmp_path):
+    config = json.loads((GOLDENS / "llama" / "config.json").read_text())
+    tensors = load_file(GOLDENS / "llama" / "model.safetensors")
+    del tensors["model.layers.1.mlp.up_proj.weight"]
+    write(tmp_path / "a.gguf", config, tensors, lambda _: "F32")
+    with pytest.raises(CheckpointError, match=r"tensor 'blk\.1\.ffn_up\.weight' is missing$"):
+        open_checkpoint(tmp_path)
+
+
 def retyped(data, name, kind):
     at = data.index(name.encode()) + len(name) + 4 + 2 * 8
     return data[:at] + struct.pack("<I", gguf.GGMLQuantizationType[kind]) + data[at + 4 :]
@@ -177,6 +230,7 @@ def retyped(data, name, kind):
         (lambda x: retyped(x, "blk.0.ffn_up.weight", "MXFP4"), "ffn_up.weight' is MXFP4.*a Q4_0"),
         (lambda x: x.replace(b"gemma4", b"gemma3"), 'architecture = "gemma3" is not supported'),
         (lambda x: x.replace(b"blk.1.attn_norm", b"blk.1.attn_sink"), "attn_sink.weight' has no"),
+        (lambda x: x.replace(b"blk.1.ffn_up", b"blk.1.ffn_in"), "no place .* the file's header"),
         (lambda x: x.replace(b"rope_freqs", b"rope_other"), "'rope_freqs.weight' is missing"),
         (lambda x: x.replace(b"block_count", b"block_other"), "gemma4.block_count = null must be"),
     ],

@@ -15,6 +15,7 @@ from huggingface_hub import constants
 
 from gemma4_yoco import load
 from gemma4_yoco.checkpoint import open_checkpoint
+from gemma4_yoco.checkpoint.gguf_file import read_header
 from gemma4_yoco.checkpoint.safetensors_files import INDEX
 from gemma4_yoco.cli import main
 from gemma4_yoco.engine.adapters import plan_adapters
@@ -264,6 +265,13 @@ def test_a_gguf_type_is_refused_before_its_file_is_downloaded(gguf_hub, tmp_path
     with pytest.raises(CheckpointError, match=r"2 GGUF models.*tiny-q4_0\.gguf, tiny-q8_0\.gguf"):
         load("acme/model")
     assert not any(tmp_path.rglob("*.gguf"))
+
+
+def test_a_gguf_file_that_is_cut_in_its_config_is_refused_before_it_is_downloaded(gguf_hub):
+    factors = read_header(QUANTIZED / "tiny-q4_0.gguf").tensors["rope_freqs.weight"]
+    gguf_hub.files["tiny-q4_0.gguf"] = gguf_hub.files["tiny-q4_0.gguf"][: factors.offset + 6]
+    with pytest.raises(CheckpointError, match=r"truncated: it ends in tensor 'rope_freqs\.weight'"):
+        open_checkpoint("acme/model:Q4_0")
 
 
 def test_the_files_outrank_the_configs_lists_once_they_are_downloaded(hub):
