@@ -107,7 +107,7 @@ def _compressed_tensors(fields: Fields) -> Schemes:
         _refuse(fields.section("sparsity_config"), "format", "compressed sparsity")
     if fields.get("transform_config"):
         _refuse(fields, "transform_config", "rotated weights")
-    groups, targets = fields.section("config_groups"), {}
+    groups, targets = fields.section("config_groups"), dict[str, Scheme]()
     for name in groups.values:
         group = groups.section(name).with_fallbacks(format=fields.get("format"))
         if group.has("weights"):  # one without has only scales for activations, such as attention's
