@@ -20,7 +20,9 @@ from gemma4_yoco.models.config import ModelConfig
 
 logger = logging.getLogger("gemma4_yoco")
 
-_FORMAT_SUFFIX = re.compile(r"(-(unsloth|bnb|[48]bit|fp8|bf16|dynamic))+$")
+_FORMAT_SUFFIX = re.compile(
+    r"(-(unsloth|bnb|[48]bit|fp8|bf16|dynamic|block|awq|nvfp4|gguf))+(:.*)?$"
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ def plan_adapters(
         raise SettingError("lora_modules must map each name to an adapter's folder or hub id")
     if modules and devices > 1:
         raise SettingError(
-            "lora_modules needs tensor_parallel=1; to split an adapter, give it as the model"
+            "lora_modules needs tensor_parallel=1; to split an adapter of an unquantised base, "
+            "give it as the model"
         )
     adapters = {name: open_adapter(path) for name, path in modules.items()}
     for adapter in adapters.values():

@@ -247,7 +247,10 @@ def _check_shareable(args: EngineArgs, loaded: Model) -> None:
     if args.dtype != "auto" and dtype != loaded.dtype:
         raise SettingError(f"the loaded weights are {loaded.dtype}, not {args.dtype}")
     if args.quantization not in (None, model.quantization):
-        raise SettingError(f"the loaded weights are not quantised to {args.quantization}")
+        raise SettingError(
+            f"the loaded weights were not quantised to {args.quantization} as they loaded, and "
+            "keep their format; leave quantization out"
+        )
     if args.embedding_quantization not in (None, model.embedding_quantization):
         raise SettingError(f"the loaded tables are not quantised to {args.embedding_quantization}")
     if args.tensor_parallel != 1 and partition.mesh_for(model, args.tensor_parallel) != mesh:

@@ -57,6 +57,7 @@ class ModelRunner:
         self.model, self.limits, self.fast_prefill = model, limits, fast_prefill
         self._geometry, self._place = geometry, model.mesh or model.weights[0].sharding
         self.assistant, self._adapters = self._placed((assistant, adapters))
+        self._backend = backend
         self._constants = {
             "model": with_adapters(model, self._adapters),
             "assistant": self.assistant,
@@ -75,8 +76,8 @@ class ModelRunner:
 
     def add_towers(self, load: Callable[[TowerConfig], Tower], pad_id: int) -> None:
         """`load` is called when a prompt first needs a tower."""
-        tokens, backend = self.limits.max_batch_tokens, self._constants["backend"]
-        self.encoder = Encoder(load, self._placed, self.model, tokens, backend)
+        tokens = self.limits.max_batch_tokens
+        self.encoder = Encoder(load, self._placed, self.model, tokens, self._backend)
         self._constants["pad_id"] = pad_id
 
     def encode(self, step: Step) -> None:

@@ -159,7 +159,7 @@ def _check_finite(out: Generation, prompt_lens: Any) -> None:
     ):
         return
     for row, step in np.argwhere(np.isnan(np.asarray(out.logprobs))):
-        raise NonFiniteError.at(int(prompt_lens[row]) + step - 1, f"prompt {row}")
+        raise NonFiniteError.at(int(prompt_lens[row] + step) - 1, f"prompt {row}")
 
 
 def _check_model(model: Any) -> None:

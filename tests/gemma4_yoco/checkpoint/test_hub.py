@@ -18,7 +18,7 @@ from gemma4_yoco.checkpoint import open_checkpoint
 from gemma4_yoco.checkpoint.gguf_file import read_header
 from gemma4_yoco.checkpoint.safetensors_files import INDEX
 from gemma4_yoco.cli import main
-from gemma4_yoco.engine.adapters import plan_adapters
+from gemma4_yoco.engine.adapters import _model_name, plan_adapters
 from gemma4_yoco.errors import CheckpointError, SettingError
 from tests.gemma4_yoco.checkpoint.test_gguf import retyped
 from tests.gemma4_yoco.goldens import QUANTIZED, assert_same_weights
@@ -227,6 +227,11 @@ def test_an_adapter_on_the_hub_is_merged_into_its_base(hub, monkeypatch):
     hub.files.update({file.name: file.read_bytes() for file in folder.iterdir()})
     assert_same_weights(load("acme/model"), load(folder))
     assert hub.requested == {"adapter_config.json", "adapter_model.safetensors"}
+
+
+@pytest.mark.parametrize("copy", ["-GGUF:Q4_K_M", "-AWQ-4bit", "-NVFP4", "-FP8-block"])
+def test_a_quantised_copy_is_the_base_of_its_models_adapters(copy):
+    assert _model_name(f"other/Model-it{copy}") == _model_name("acme/model-it") == "model-it"
 
 
 @pytest.mark.parametrize("base", ["unsloth/Model-unsloth-bnb-4bit", "acme/model-it"])
