@@ -272,7 +272,8 @@ class LLM:
         drafting, limits, adapters = config.drafting, config.limits, config.adapters
         with jax.set_mesh(None):
             parts = model, drafting.load(model), config.geometry, limits, config.backend
-            runner = ModelRunner(*parts, config.args.fast_prefill, adapters.read(config.dtype))
+            stacks = adapters.read(config.dtype)
+            runner = ModelRunner(*parts, config.args.fast_prefill, stacks, config.kept_geometry)
         self.model, self._fingerprint, self._load_tower = model, fingerprint, load_tower
         if media := config.towers.config:
             load = partial(config.towers.load, dtype=config.dtype, mesh=config.mesh)

@@ -53,7 +53,10 @@ class ModelRunner:
         backend: Backend,
         fast_prefill: bool,
         adapters: Stacks = (),
+        kept_geometry: Geometry | None = None,
     ) -> None:
+        """`kept_geometry` is what pages are lent by, and so sizes the page tables."""
+        self._kept_geometry = kept_geometry or geometry
         self.model, self.limits, self.fast_prefill = model, limits, fast_prefill
         self._geometry, self._place = geometry, model.mesh or model.weights[0].sharding
         self.assistant, self._adapters = self._placed((assistant, adapters))
@@ -176,8 +179,9 @@ class ModelRunner:
         )
         neutral = LogitsProcessors.of(SamplingParams(), 0, ())
         processors = jax.tree.map(lambda row: jnp.asarray(np.stack([row] * slots)), neutral)
+        page_tables = PageTables.empty(self._kept_geometry, self.limits)
         self.cache, self.page_tables, self.token_state, self.processors = self._placed(
-            (cache, PageTables.empty(self._geometry, self.limits), token_state, processors)
+            (cache, page_tables, token_state, processors)
         )
 
     def _placed[T](self, arrays: T) -> T:
