@@ -15,27 +15,31 @@ _REPLACEMENT = "\ufffd"
 _CONTEXT = 4  # tokens kept: a character has at most 4 bytes, and a token at least 1
 _LOOK_BACK = 256  # tokens of the prompt, so that starting a stream takes a bounded time
 
-_whole_lengths: WeakKeyDictionary[Tokenizer, dict[int, int]] = WeakKeyDictionary()
+_whole_texts: WeakKeyDictionary[Tokenizer, dict[int, str]] = WeakKeyDictionary()
 
 
 class Detokenizer:
     def __init__(
         self, tokenizer: Tokenizer, prompt_ids: Sequence[int], skip_special_tokens: bool
     ) -> None:
-        self._tokenizer, self._lengths = tokenizer, _whole_lengths.setdefault(tokenizer, {})
+        self._tokenizer, self._texts = tokenizer, _whole_texts.setdefault(tokenizer, {})
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         # Llama's decoder strips a text's first space. Starting after a token of the prompt keeps
         # that space, so that prompt and completion join.
         recent = map(int, reversed(prompt_ids[-_LOOK_BACK:]))
-        self._window = next(([i] for i in recent if self._whole_length(i)), [])
-        self._given = len(self._decode())  # characters of the window that are already out
+        self._window = next(([i] for i in recent if self._whole_text(i)), [])
+        self._settled = bool(self._window)  # the window is one whole token, which is out
+        self._given = 0  # if not, the characters of the window that are already out
 
     def push(self, token_id: int) -> str:
-        if length := self._whole_length(token_id):  # all is final, and it is context enough
-            self._window.append(token_id)
-            new = self._decode()[self._given :]
-            self._window, self._given = [token_id], length
+        if new := self._whole_text(token_id):  # all is final, and it is context enough
+            if not self._settled:
+                self._window.append(token_id)
+                new = self._decode()[self._given :]
+            self._window, self._settled = [token_id], True
             return new
+        if self._settled:
+            self._given, self._settled = len(self._decode()), False
         piece = self._tokenizer.piece(token_id)
         if piece is None or token_id in self._skipped:
             return ""
@@ -50,17 +54,19 @@ class Detokenizer:
         return new
 
     def flush(self) -> str:
+        if self._settled:
+            return ""
         text = self._decode()
         new, self._given = text[self._given :], len(text)
         return new
 
-    def _whole_length(self, token_id: int) -> int:
-        """The characters in a token that cannot combine with the bytes around it, or else 0."""
-        if token_id not in self._lengths:
-            piece, text = self._tokenizer.piece(token_id), self._tokenizer.decode([token_id])
+    def _whole_text(self, token_id: int) -> str:
+        """What a token adds after another, or nothing if it can combine with bytes around it."""
+        if (text := self._texts.get(token_id)) is None:
+            piece, text = self._tokenizer.piece(token_id), self._tokenizer.decode_inner(token_id)
             whole = piece and _REPLACEMENT not in text and not _BYTE_PIECE.match(piece)
-            self._lengths[token_id] = len(text) if whole else 0
-        return self._lengths[token_id]
+            text = self._texts[token_id] = text if whole else ""
+        return text
 
     def _decode(self) -> str:
         return self._tokenizer.decode(self._window, skip_special_tokens=False)

@@ -17,6 +17,8 @@ class Tokenizer:
         self.spec = spec
         self._backend, self.special_ids = _compile(spec)
         self._template = template
+        self._word = self._backend.encode("a", add_special_tokens=False).ids
+        self._word_length = len(self.decode(self._word))
         adds_bos = self._backend.encode("a").ids[:1] == [bos_id]
         self.bos_id = bos_id if needs_bos or adds_bos else None
 
@@ -75,6 +77,10 @@ class Tokenizer:
         """Unknown ids give no text: a model's vocabulary may be padded beyond the tokenizer's."""
         known = [int(i) for i in ids if self.piece(int(i)) is not None]
         return self._backend.decode(known, skip_special_tokens=skip_special_tokens)
+
+    def decode_inner(self, token_id: int) -> str:
+        """A token's text as it reads after a word, where no leading space is stripped."""
+        return self.decode([*self._word, token_id])[self._word_length :]
 
     def piece(self, token_id: int) -> str | None:
         """A token as the vocabulary spells it, if it is there."""
