@@ -4,7 +4,7 @@ import logging
 import sys
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from gemma4_yoco.engine.batching import StepShape
 from gemma4_yoco.engine.core import Engine
 from gemma4_yoco.engine.generation import GenerateTask
 from gemma4_yoco.engine.inputs import InputProcessor, Prompt
+from gemma4_yoco.engine.pacing import Pacer
 from gemma4_yoco.engine.requests import Constraint, Request, Token
 from gemma4_yoco.engine.scheduler import Counters
 from gemma4_yoco.engine.sequence import Sequence
@@ -61,10 +62,10 @@ class AsyncEngine:
         """Precompiles every program, or only a few that can stand in until `compile_rest` ends."""
         self._uncompiled = self._engine.warm_up(self._task, common_only=common_only)
 
-    def compile_rest(self) -> None:
+    def compile_rest(self, then: Callable[[], object] = lambda: None) -> None:
         """Compiles in the background what `warm_up` has left. A failure stops the engine."""
         self.compiling = True
-        threading.Thread(target=self._compile_rest, name="compile").start()
+        threading.Thread(target=self._compile_rest, args=(then,), name="compile").start()
 
     def start(self) -> None:
         self._thread.start()
@@ -116,7 +117,7 @@ class AsyncEngine:
     def _sequence(self, request: Request, prompt: Prompt, params: SamplingParams) -> Sequence:
         return self._task.sequence(request, prompt, params)
 
-    def _compile_rest(self) -> None:
+    def _compile_rest(self, then: Callable[[], object]) -> None:
         interval = sys.getswitchinterval()
         sys.setswitchinterval(_SWITCH_SECONDS)
         try:
@@ -124,6 +125,7 @@ class AsyncEngine:
                 if self._stopping:
                     return
                 self._engine.add_shapes(shapes, self._task)
+            then()
         except BaseException as error:
             logger.exception("a program failed to compile")
             self.failure = error
@@ -133,9 +135,11 @@ class AsyncEngine:
             self.compiling = False
 
     def _serve(self) -> None:
+        most_steps = self._engine.limits.decode_steps
+        pacer = Pacer(most_steps, self._wait) if most_steps > 1 else None
         try:
-            while self._wait():
-                self._engine.run((), self._task, self._poll)
+            while self._wait(self.IDLE_SECONDS):
+                self._engine.run((), self._task, self._poll, pacer=pacer)
         except BaseException as error:
             logger.exception("the engine failed")
             self.failure = error
@@ -143,9 +147,9 @@ class AsyncEngine:
             self._stopping = True
             self._fail_all(self.failure or RuntimeError("the engine has stopped"))
 
-    def _wait(self) -> bool:
+    def _wait(self, seconds: float | None) -> bool:
         with self._changed:
-            self._changed.wait_for(self._has_news, self.IDLE_SECONDS)
+            self._changed.wait_for(self._has_news, seconds)
             return not self._stopping
 
     def _has_news(self) -> bool:

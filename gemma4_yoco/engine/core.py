@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain, islice, product
+from time import perf_counter
 from typing import Any, Protocol
 
 import jax
@@ -18,6 +19,7 @@ from rich.console import Console
 from gemma4_yoco.engine.batching import Kind, Output, Step, StepShape
 from gemma4_yoco.engine.memory import Limits
 from gemma4_yoco.engine.model_runner import ModelRunner
+from gemma4_yoco.engine.pacing import Pacer
 from gemma4_yoco.engine.programs import Pipeline
 from gemma4_yoco.engine.scheduler import Scheduler
 from gemma4_yoco.engine.sequence import Sequence
@@ -71,24 +73,32 @@ class Engine:
         poll: Callable[[], None] = lambda: None,
         max_rows: int = sys.maxsize,
         meanwhile: Callable[[], None] | None = None,
+        pacer: Pacer | None = None,
     ) -> None:
         """Runs until no sequence is left. Between steps, `poll` may add some, and `end` some.
 
         A step gives at most `max_rows` rows of prompts. `meanwhile` is called once, when the device
-        has its first step to run and before any result is received.
+        has its first step to run and before any result is received. A `pacer` keeps the wait short
+        for what `poll` adds.
         """
         with self.exclusive():
             self.scheduler.waiting.extend(sequences)
             self.scheduler.max_rows = max_rows
             in_flight: tuple[Step, Any] | None = None
             while True:
+                if pacer and in_flight:
+                    pacer.hold_back(in_flight[0])
                 poll()
+                self.scheduler.max_steps = pacer.num_steps if pacer else self.limits.decode_steps
                 step = self.scheduler.next_step()
                 if not (step or in_flight):
                     return
                 rest = self._launch(step, task) if step else None
                 if in_flight:
-                    self._receive(*in_flight, task)
+                    waited_from, arrays = perf_counter(), jax.device_get(in_flight[1])
+                    if pacer:
+                        pacer.record(in_flight[0], waited_from)
+                    self._receive(in_flight[0], arrays, task)
                 in_flight = (step, jax.copy_to_host_async(rest())) if step and rest else None
                 # Its logits are freed now, so that the next step's temporaries get the same address
                 # as this one's. At another, XLA would update every node of the step's CUDA graph.
@@ -187,7 +197,8 @@ class Engine:
         return task.launch(self.runner, step)
 
     def _receive(self, step: Step, arrays: Any, task: Task) -> None:
-        by_step = task.by_step(step, jax.device_get(arrays)) if step.outputs else []
+        by_step = task.by_step(step, arrays) if step.outputs else []
+        self.scheduler.counters.launches += 1
         for output in step.outputs:
             output.sequence.in_flight -= 1
         # A sequence's tokens go out together, so that a server can send them in one write.

@@ -1,10 +1,8 @@
 """Generation as a task of the engine: a request goes in, and tokens come out one by one."""
 
 import math
-import os
 import secrets
 from collections.abc import Hashable
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -14,9 +12,10 @@ import numpy as np
 from jaxtyping import Int32
 
 from gemma4_yoco.engine import step_fns
-from gemma4_yoco.engine.batching import Output, Step, padded
+from gemma4_yoco.engine.batching import Kind, Output, Step, padded
 from gemma4_yoco.engine.core import Rest
 from gemma4_yoco.engine.inputs import Prompt
+from gemma4_yoco.engine.masks import Masks, Wanted
 from gemma4_yoco.engine.model_runner import ModelRunner
 from gemma4_yoco.engine.programs import Pipeline, Program, Values
 from gemma4_yoco.engine.requests import Request, Token
@@ -31,10 +30,7 @@ from gemma4_yoco.sampling.validation import stop_ids
 
 type Slots = Int32[np.ndarray, " rows"]
 
-_FEW_MASKS = 4
-_MASKS_PER_THREAD = 2
-_MASK_THREADS = min(os.cpu_count() or 1, 8)
-_mask_pool = ThreadPoolExecutor(_MASK_THREADS, thread_name_prefix="masks")
+_FEW_GRAMMARS = 4
 
 
 @dataclass
@@ -59,12 +55,12 @@ class _Results(NamedTuple):
 
 class GenerateTask:
     def __init__(self, runner: ModelRunner, *, prompt_logprobs: bool = False) -> None:
-        """`prompt_logprobs` compiles their programs ahead too, rather than on first use."""
+        """`prompt_logprobs` compiles their programs and grammars' ahead, not on first use."""
         self.kind: Hashable = "generate", prompt_logprobs
         self._limits, self._defaults = runner.limits, runner.model.generation
         self._words = -(-runner.model.config.vocab_size // 32)
         self._drafts_ngrams = runner.limits.draft_tokens > 0 and runner.assistant is None
-        self._expects_prompt_logprobs = prompt_logprobs
+        self._expects_all = prompt_logprobs
         self._spare = runner.limits.max_num_seqs  # the slot of padding, which stays greedy
         flags: Any = np.zeros((3, self._spare + 1), np.int32)
         sampling = Sampling.of((), self._spare + 1, self._defaults.suppress_ids)
@@ -87,42 +83,50 @@ class GenerateTask:
     def pipeline(self, runner: ModelRunner, step: Step) -> Pipeline:
         programs = [step_fns.fill_slot, *runner.token_programs(step.shape)]
         values = self._slot_inputs(None) | self._step_inputs(runner, step)
-        if step.rows:
-            slots = runner.slots_of(step, len(step.rows.counts))
-            for count in (1, len(slots)):
-                masking, name, size = _masking(count, len(slots))
-                programs.append(masking)
-                values[name] = self._masks([], len(slots), size)
-            programs.append(step_fns.sample_tokens)
-            values |= self._sampler_inputs(slots)
-            if self._expects_prompt_logprobs and step.shape.has_prompts:
-                programs.append(step_fns.prompt_logprobs)
-                values |= _targets(step, [])
+        if not step.rows or (runner.is_fused(step.shape) and not self._expects_all):
+            return Pipeline(programs, values)
+        if step.shape.kind is Kind.DRAFT:
+            programs.append(step_fns.draft_tokens)
+        slots = runner.slots_of(step, len(step.rows.counts))
+        for count in (1, len(slots)):
+            masking, name, masks = self._masking(step, count)
+            programs.append(masking)
+            values[name] = masks.packed
+        sampler, inputs = self._sampler(step, slots, np.zeros_like(slots))
+        programs.append(sampler)
+        values |= inputs
+        if self._expects_all and step.shape.has_prompts:
+            programs.append(step_fns.prompt_logprobs)
+            values |= _targets(step, [])
         return Pipeline(programs, values)
 
     def launch(self, runner: ModelRunner, step: Step) -> Rest:
         for sequence in step.admitted:
             self._admit(runner, sequence)
-        values = runner.run(runner.token_programs(step.shape), self._step_inputs(runner, step))
-        return lambda: self._sample(runner, step, values) if step.rows else None
+        values = self._step_inputs(runner, step)
+        if step.shape.kind is Kind.DRAFT and self._settings.has_grammar[step.slots].any():
+            values = runner.run([step_fns.draft_tokens], values)
+            values["drafts"].copy_to_host_async()
+        values = runner.run(runner.token_programs(step.shape), values)
+        if step.rows:
+            return lambda: self._sample(runner, step, values)
+        # With nothing to wait for, all of a long prompt would be queued ahead of any new request.
+        return lambda: values["last_rows"].slots
 
     def by_step(self, step: Step, arrays: dict[str, Sampled]) -> list[_Results]:
         """Gives every array the axes `[steps, outputs, tokens]`, and then splits it by step."""
-        sampled = arrays.get("sampled")
-        if (steps := arrays.get("by_step")) is None:
-            steps = jax.tree.map(lambda x: x[None, :, None], sampled)
-        elif steps.accepted is None:
-            steps = jax.tree.map(lambda x: x[:, :, None], steps)
-        if sampled is not None and "by_step" in arrays:
-            steps = _with_masked_rows(steps, sampled, step)
-        accepted = (
-            np.zeros(steps.tokens.shape[:2], int) if steps.accepted is None else steps.accepted
-        )
+        steps, drafted = arrays.get("by_step"), step.shape.kind is Kind.DRAFT
+        if (sampled := arrays.get("sampled")) is not None:
+            own = jax.tree.map(itemgetter(None), sampled)
+            steps = own if steps is None else _with_masked_rows(steps, own, step)
+        assert steps is not None
+        if not drafted:
+            steps = jax.tree.map(itemgetter(np.s_[:, :, None]), steps)
         return [
             _Results(
                 steps.tokens[i].tolist(),
                 steps.logprobs[i].tolist(),
-                accepted[i].tolist(),
+                [0] * len(step.outputs) if steps.accepted is None else steps.accepted[i].tolist(),
                 steps.top and tuple(x[i] for x in steps.top),
                 arrays.get("given"),
             )
@@ -156,22 +160,32 @@ class GenerateTask:
 
     def _sample(self, runner: ModelRunner, step: Step, values: Values) -> dict[str, Sampled]:
         """Launches what follows the logits, as far as this step's requests need it."""
-        programs, slots = [], runner.slots_of(step, len(values["logits"]))
+        assert step.rows
+        programs, slots = [], runner.slots_of(step, len(step.rows.counts))
+        wants_top, most = self._settings.wants_top[slots].any(), np.zeros_like(slots)
         masked = [o for o in step.outputs if o.sequence.has_grammar and o.chooses]
         if masked:
-            masking, name, size = _masking(len(masked), len(slots))
+            masking, name, masks = self._masking(step, len(masked))
+            self._fill(masks, step, masked, values.get("drafts"))
             programs.append(masking)
-            values[name] = self._masks(masked, len(slots), size)
+            values[name] = masks.packed
+            most = (masks.index.reshape(len(slots), -1)[:, 1:] >= 0).sum(axis=1, dtype=np.int32)
         if runner.is_fused(step.shape):  # it has sampled all rows, without their masks
             slots = np.where(self._settings.has_grammar[slots], slots, np.int32(self._spare))
         if masked or (not runner.is_fused(step.shape) and self._needs_sampler(slots)):
-            programs.append(step_fns.sample_tokens)
-            values |= {"masked": values["logits"]} | self._sampler_inputs(slots)
+            sampler, inputs = self._sampler(step, slots, most)
+            programs.append(sampler)
+            values |= {"masked": values["logits"]} | inputs
         if scored := [o for o in step.outputs if o.start < o.sequence.prompt_len - 1]:
             programs.append(step_fns.prompt_logprobs)
             values |= _targets(step, scored)
         values = runner.run(programs, values)
-        return {name: values[name] for name in ("by_step", "sampled", "given") if name in values}
+
+        # Each array is a copy of its own to the host, so only those that will be read go.
+        names = ("sampled",) if len(masked) == len(step.outputs) else ("by_step", "sampled")
+        results = {name: values[name] for name in names if name in values}
+        results = {n: own if wants_top else own._replace(top=None) for n, own in results.items()}
+        return results | ({"given": values["given"]} if scored else {})
 
     def _needs_sampler(self, slots: Slots) -> bool:
         """Whether any request needs more than the greedy token that the head has found."""
@@ -186,8 +200,12 @@ class GenerateTask:
         inputs = step.batch, step.tables, step.slots, settings, np.int32(step.num_steps)
         return {"decode_inputs": PackedInputs.of(inputs)}
 
-    def _sampler_inputs(self, slots: Slots) -> Values:
-        return {"sampler_inputs": PackedInputs.of((slots, self._settings_of(slots)))}
+    def _sampler(self, step: Step, slots: Slots, most: Slots) -> tuple[Program, Values]:
+        """The program that draws for these slots, and its input. It accepts `most` drafts."""
+        inputs = slots, self._settings_of(slots)
+        if step.shape.kind is Kind.DRAFT:
+            return step_fns.verify_masked, {"verify_inputs": PackedInputs.of((*inputs, most))}
+        return step_fns.sample_tokens, {"sampler_inputs": PackedInputs.of(inputs)}
 
     def _settings_of(self, slots: Slots) -> RowSettings:
         return jax.tree.map(itemgetter(slots), self._settings)
@@ -202,34 +220,29 @@ class GenerateTask:
         inputs = np.int32(slot), padded(tokens, self._limits.max_model_len), processors
         return {"slot_inputs": PackedInputs.of(inputs)}
 
-    def _masks(self, outputs: list[Output], rows: int, size: int) -> step_fns.Masks:
-        """`size` bitmasks, of which the first are these outputs'."""
-        allowed, index = np.empty((size, self._words), np.uint32), np.full(rows, -1, np.int32)
-        live = [output for output in outputs if not output.sequence.ended]
+    def _width(self, step: Step) -> int:
+        """The rows of logits that each output has."""
+        return 1 + self._limits.draft_tokens if step.shape.kind is Kind.DRAFT else 1
 
-        def compute(places: range) -> None:
-            for place in places:
-                job = live[place].sequence.owner
-                try:
-                    allowed[place] = job.request.constraint.mask().view(np.uint32)
-                    index[live[place].number] = place
-                except Exception as error:
-                    job.error = error
+    def _masking(self, step: Step, count: int) -> tuple[Program, str, Masks]:
+        """The program that masks so many outputs, the name of its input, and a blank one."""
+        assert step.rows
+        width = self._width(step)
+        few, rows = _FEW_GRAMMARS * width, len(step.rows.counts) * width
+        if count * width <= few < rows:
+            return step_fns.mask_few_logits, "few_masks", Masks(few, self._words, rows)
+        return step_fns.mask_logits, "masks", Masks(rows, self._words, rows)
 
-        # A grammar's mask is computed without the interpreter lock. This thread takes a share too.
-        threads = min(-(-len(live) // _MASKS_PER_THREAD), _MASK_THREADS) or 1
-        ours, *shares = (range(first, len(live), threads) for first in range(threads))
-        others = [_mask_pool.submit(compute, share) for share in shares]
-        compute(ours)
-        wait(others)
-        return PackedInputs.of((allowed, index))  # type: ignore[arg-type]
-
-
-def _masking(count: int, rows: int) -> tuple[Program, str, int]:
-    """The program that masks so many of the rows, its input, and the bitmasks that it takes."""
-    if count <= _FEW_MASKS < rows:
-        return step_fns.mask_few_logits, "few_masks", _FEW_MASKS
-    return step_fns.mask_logits, "masks", rows
+    def _fill(self, masks: Masks, step: Step, outputs: list[Output], drafts: Any) -> None:
+        """Computes these outputs' masks. It waits for the step's `drafts`, if it has any."""
+        guesses = [[]] * len(step.outputs) if drafts is None else np.asarray(drafts).tolist()
+        width, wanted = self._width(step), []
+        for sequence, _, number, *_ in outputs:
+            if not sequence.ended:
+                own = guesses[number][: sequence.length - sequence.num_tokens]
+                wanted.append(Wanted(sequence.owner.request.constraint, number * width, own))
+        for row, error in masks.fill(wanted).items():
+            step.outputs[row // width].sequence.owner.error = error
 
 
 def _targets(step: Step, outputs: list[Output]) -> Values:
@@ -247,11 +260,10 @@ def _with_masked_rows(steps: Sampled, resampled: Sampled, step: Step) -> Sampled
 
     def replaced(drawn: np.ndarray, masked: np.ndarray) -> np.ndarray:
         drawn = drawn.copy()
-        drawn[0, rows, 0] = masked[rows]
+        drawn[0, rows] = masked[0, rows]
         return drawn
 
-    merged = jax.tree.map(replaced, steps._replace(accepted=None), resampled)
-    return merged._replace(accepted=steps.accepted)
+    return jax.tree.map(replaced, steps, resampled)
 
 
 def _deliver_prompt(output: Output, job: _Job, given: Sampled) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 from jaxtyping import Int
@@ -18,10 +18,19 @@ class Token(NamedTuple):
 
 
 class Constraint(Protocol):
+    """Its class may have a `fill_masks([(constraint, row), ...], masks)`, to do many at once."""
+
     def mask(self) -> Int[np.ndarray, " words"]:
         """A bit for each token that may come next, 32 to a word, the lowest first."""
 
     def accept(self, token: int) -> None: ...
+
+    def copy(self) -> Self:
+        """One that goes on from here by itself, to follow drafts."""
+
+    @property
+    def failed(self) -> bool:
+        """Whether its masks no longer mean what was asked for."""
 
 
 @dataclass(eq=False)

@@ -27,6 +27,7 @@ _WORTH_SHARING = 64  # tokens of a common prefix for which a prompt waits a step
 
 @dataclass
 class Counters:
+    launches: int = 0  # that have finished, each of one step or of several decode steps
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
@@ -42,6 +43,7 @@ class Scheduler:
         self.always_mixed = False  # spares the programs of the kind PREFILL
         self.ready: list[StepShape] = []  # steps are padded to these. Other threads add to them
         self.max_rows = sys.maxsize  # of prompts, in a step
+        self.max_steps = limits.decode_steps  # in a launch
         self.reset()
 
     def reset(self) -> None:
@@ -104,11 +106,10 @@ class Scheduler:
         """Advances a sequence by the number of a step's drafts that were accepted."""
         sequence.num_computed += accepted
         sequence.drafts -= self._limits.draft_tokens
-        if not sequence.has_grammar:  # whose drafts are never verified
-            sequence.draft_steps += 1
-            sequence.accepted += accepted
-            self.counters.drafted += self._limits.draft_tokens
-            self.counters.accepted += accepted
+        sequence.draft_steps += 1
+        sequence.accepted += accepted
+        self.counters.drafted += self._limits.draft_tokens
+        self.counters.accepted += accepted
 
     def finish(self, sequence: Sequence) -> None:
         """Takes a sequence out, wherever it is. Its steps in flight still run."""
@@ -274,7 +275,7 @@ class Scheduler:
         waited = (_next_media(s) for s in self.running if s.stalled)
         if len(decoding) + next(waited, 0) > self._limits.max_batch_tokens:
             decoding = []  # they wait for one step
-        drafts = self._limits.drafts_for(len(decoding)) and not all(s.has_grammar for s in decoding)
+        drafts = decoding and self._limits.drafts_for(len(decoding))
         kind, size = (Kind.DRAFT, 1 + self._limits.draft_tokens) if drafts else (Kind.DECODE, 1)
         if drafts and self._had_prompts and len(decoding) < len(self.running):
             return kind, dict.fromkeys(decoding, size), {}, 1  # between two steps of prompts
@@ -285,7 +286,7 @@ class Scheduler:
         left = (
             1 if s.has_grammar else (s.length - s.num_computed - s.drafts) // size for s in decoding
         )
-        num_steps = max(min([self._limits.decode_steps, *left]), 1)
+        num_steps = max(min([self.max_steps, *left]), 1)
         return kind, dict.fromkeys(decoding, num_steps * size), {}, num_steps
 
     def _chunks(self, decodes: int) -> Chunks:

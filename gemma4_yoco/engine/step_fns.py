@@ -25,7 +25,7 @@ from gemma4_yoco.runtime.packed_inputs import PackedInputs
 from gemma4_yoco.sampling.logits_processors import LogitsProcessors, apply_bitmask, process_logits
 from gemma4_yoco.sampling.params import MAX_LOGPROBS
 from gemma4_yoco.sampling.sampler import Sampling, greedy, sample, top_k
-from gemma4_yoco.speculative.verify import TokenState, speculate
+from gemma4_yoco.speculative.verify import TokenState, at_accepted, draft, num_accepted, verify
 from kv_layout import Batch, Cache, Rows
 from pallas_kernels import Backend
 
@@ -33,6 +33,7 @@ type Logits = Float[Array, "rows vocab"]
 type Ints = Int[Array, " rows"]
 type Masks = PackedInputs[tuple[UInt32[Array, "masks words"], Ints]]
 type Tables = tuple[Ints, Int[Array, "entries 3"]]  # a step's `TableInputs`
+type DecodeInputs = PackedInputs[tuple[Batch, Tables, Ints, RowSettings, Int[Array, ""]]]
 
 
 class Sampled(NamedTuple):
@@ -234,6 +235,28 @@ def sample_tokens(
     return {"sampled": sampled, "token_state": token_state._replace(tokens=tokens)}
 
 
+@program(donates=("token_state",))
+def verify_masked(
+    token_state: TokenState,
+    processors: LogitsProcessors,
+    logits: Logits,
+    masked: Logits,
+    hidden: Float[Array, "seqs k+1 hidden"],
+    verify_inputs: PackedInputs[tuple[Ints, RowSettings, Ints]],
+) -> Values:
+    """As `sample_tokens`, after a step with drafts. The inputs end with the most to accept."""
+    slots, settings, most = verify_inputs.unpack()
+    positions = token_state.lengths[slots, None] + jnp.arange(hidden.shape[1])
+    by_row = jax.tree.map(lambda x: jnp.repeat(x, hidden.shape[1], axis=0), (slots, settings))
+    flat = _sample(logits, masked, token_state, processors, by_row[0], positions.ravel(), by_row[1])
+    sampled: Sampled = jax.tree.map(lambda x: x.reshape(*positions.shape, *x.shape[1:]), flat)
+    drafts = token_state.tokens[slots[:, None], positions[:, :-1]]
+    accepted = jnp.minimum(num_accepted(drafts, sampled.tokens), most)
+    chose = at_accepted(hidden, accepted)
+    state = _record(token_state, slots, positions[:, 0], sampled.tokens, accepted, chose)
+    return {"sampled": sampled._replace(accepted=accepted), "token_state": state}
+
+
 # Decode
 
 
@@ -244,7 +267,7 @@ def decode_step(
     page_tables: PageTables,
     token_state: TokenState,
     processors: LogitsProcessors,
-    decode_inputs: PackedInputs[tuple[Batch, Tables, Ints, RowSettings, Int[Array, ""]]],
+    decode_inputs: DecodeInputs,
     *,
     max_steps: int,
     backend: Backend,
@@ -253,18 +276,46 @@ def decode_step(
     batch, tables, slots, settings, num_steps = decode_inputs.unpack()
     batch, page_tables = _with_tables(batch, page_tables, *tables)
 
-    def advance(state: TokenState, cache: Cache) -> tuple[Logits, Sampled, TokenState, Cache]:
+    def advance(state: TokenState, cache: Cache) -> tuple[Values, Sampled, TokenState, Cache]:
         own = _with_newest_tokens(batch, state, slots)
         states, cache = forward.self_decoder(model, cache, own, backend=backend)
         hidden = forward.last(forward.cross_decoder(model, states, cache, own, backend=backend))
         logits, positions = model.decoder.vocabulary.logits(hidden, backend), own.context_lens
         sampled = _sample(logits, logits, state, processors, slots, positions, settings)
         state = _record(state, slots, positions, sampled.tokens[:, None], 0, hidden)
-        return logits, sampled, state, cache
+        return {"logits": logits}, sampled, state, cache
 
+    rows = {"logits": jnp.zeros((len(slots), model.config.vocab_size), jnp.float32)}
     by_step = _blank(model, max_steps, len(slots))
-    results = _multi_step(advance, num_steps, model, by_step, token_state, cache)
+    results = _multi_step(advance, num_steps, rows, by_step, token_state, cache)
     return results | {"page_tables": page_tables}
+
+
+@program(donates=("page_tables", "token_state"))
+def draft_tokens(
+    model: Model,
+    assistant: Model | None,
+    cache: Cache,
+    page_tables: PageTables,
+    token_state: TokenState,
+    decode_inputs: DecodeInputs,
+    *,
+    num_drafts: int,
+    backend: Backend,
+) -> Values:
+    """Drafts ahead of a step, so that the host can mask their rows while it runs.
+
+    They wait in the slots, after the newest tokens.
+    """
+    batch, tables, slots, _, _ = decode_inputs.unpack()
+    batch, page_tables = _with_tables(batch, page_tables, *tables)
+    own, room = _with_room(batch, token_state, slots)
+    given = model, assistant, cache, batch.page_tables, own, room
+    drafts = draft(*given, k=num_drafts, backend=backend)
+    places = own.lengths[:, None] + 1 + jnp.arange(num_drafts)
+    tokens = token_state.tokens.at[slots[:, None], places].set(drafts, mode="drop")
+    state = token_state._replace(tokens=tokens)
+    return {"drafts": drafts, "token_state": state, "page_tables": page_tables}
 
 
 @program(donates=("cache", "page_tables", "token_state"))
@@ -275,65 +326,78 @@ def spec_decode_step(
     page_tables: PageTables,
     token_state: TokenState,
     processors: LogitsProcessors,
-    decode_inputs: PackedInputs[tuple[Batch, Tables, Ints, RowSettings, Int[Array, ""]]],
+    decode_inputs: DecodeInputs,
     *,
     num_drafts: int,
     max_steps: int,
     backend: Backend,
 ) -> Values:
-    """As `decode_step`, with drafts. The batch's lengths say how far each sequence has pages."""
+    """As `decode_step`, with drafts. The batch's lengths say how far each sequence has pages.
+
+    A sequence with a grammar takes those of `draft_tokens`, and leaves them for `verify_masked`.
+    """
     batch, tables, slots, settings, num_steps = decode_inputs.unpack()
     batch, page_tables = _with_tables(batch, page_tables, *tables)
+    seqs, width, has_grammar = len(slots), num_drafts + 1, settings.has_grammar[:, None]
 
-    def advance(state: TokenState, cache: Cache) -> tuple[Logits, Sampled, TokenState, Cache]:
-        own: TokenState = jax.tree.map(lambda rows: rows[slots], state)
-        lengths = jnp.clip(batch.context_lens - 1, 0, own.lengths)
-        room = batch.context_lens - lengths
-        # The host must see a token to mask the next, so a sequence with a grammar gets no drafts.
-        room = jnp.where(settings.has_grammar, jnp.minimum(room, 1), room)
+    def advance(state: TokenState, cache: Cache) -> tuple[Values, Sampled, TokenState, Cache]:
+        own, room = _with_room(batch, state, slots)
+        places = own.lengths[:, None] + 1 + jnp.arange(width)
+        waiting = state.tokens[slots[:, None], places]
+        given = cache, batch.page_tables, own, room
+        drafts = draft(model, assistant, *given, k=num_drafts, backend=backend)
 
         def process(drafts: Int[Array, "seqs k"], logits: Logits) -> Logits:
-            places = lengths[:, None] + 1 + jnp.arange(num_drafts + 1)
-            tokens = own.tokens.at[jnp.arange(len(slots))[:, None], places[:, :-1]].set(drafts)
-            repeat = partial(jnp.repeat, repeats=num_drafts + 1, axis=0)
+            tokens = own.tokens.at[jnp.arange(seqs)[:, None], places[:, :-1]].set(drafts)
+            repeat = partial(jnp.repeat, repeats=width, axis=0)
             by_row = jax.tree.map(repeat, _processors_of(processors, slots, settings))
             return process_logits(logits, by_row, repeat(tokens), places.ravel())
 
-        (tokens, accepted, logits, hidden), cache = speculate(
-            *(model, assistant, cache, batch.page_tables, own._replace(lengths=lengths), room),
-            settings.sampling,
-            k=num_drafts,
+        (tokens, accepted, logits, hidden), cache = verify(
+            *(model, *given, jnp.where(has_grammar, waiting[:, :-1], drafts), settings.sampling),
             backend=backend,
             process=(settings.has_processors.any(), process),
             lora_ids=batch.lora_ids,
         )
+        accepted = jnp.where(settings.has_grammar, 0, accepted)
         sampled = _reported(logits, tokens, settings)._replace(accepted=accepted)
-        state = _record(state, slots, lengths + 1, tokens, accepted, hidden)
-        return logits[:, 0], sampled, state, cache
+        tokens = jnp.where(has_grammar, waiting, tokens)
+        state = _record(state, slots, places[:, 0], tokens, accepted, at_accepted(hidden, accepted))
+        return {"logits": lax.collapse(logits, 0, 2), "hidden": hidden}, sampled, state, cache
 
-    by_step = _blank(model, max_steps, len(slots), num_drafts + 1)
+    rows = {
+        "logits": jnp.zeros((seqs * width, model.config.vocab_size), jnp.float32),
+        "hidden": jnp.zeros((seqs, width, model.config.hidden_size), model.dtype),
+    }
+    by_step = _blank(model, max_steps, seqs, width)
     by_step = by_step._replace(accepted=by_step.tokens[..., 0])
-    results = _multi_step(advance, num_steps, model, by_step, token_state, cache)
+    results = _multi_step(advance, num_steps, rows, by_step, token_state, cache)
     return results | {"page_tables": page_tables}
 
 
 def _multi_step(
-    advance: Callable[[TokenState, Cache], tuple[Logits, Sampled, TokenState, Cache]],
+    advance: Callable[[TokenState, Cache], tuple[Values, Sampled, TokenState, Cache]],
     num_steps: Int[Array, ""],
-    model: Model,
+    rows: Values,
     by_step: Sampled,
     token_state: TokenState,
     cache: Cache,
 ) -> Values:
-    """Fills the blank `by_step`. The last step's logits come out too, for grammars to mask."""
+    """Fills the blank `by_step`. The last step's `rows` come out too, for grammars to mask."""
 
-    def add_step(i: Array, carry: tuple[Logits, Sampled, TokenState, Cache]) -> Any:
-        logits, sampled, *state = advance(*carry[2:])
-        return logits, jax.tree.map(lambda all, new: all.at[i].set(new), carry[1], sampled), *state
+    def add_step(i: Array, carry: tuple[Values, Sampled, TokenState, Cache]) -> Any:
+        rows, sampled, *state = advance(*carry[2:])
+        return rows, jax.tree.map(lambda all, new: all.at[i].set(new), carry[1], sampled), *state
 
-    logits = jnp.zeros((by_step.tokens.shape[1], model.config.vocab_size), jnp.float32)
-    results = lax.fori_loop(0, num_steps, add_step, (logits, by_step, token_state, cache))
-    return dict(zip(("logits", "by_step", "token_state", "cache"), results, strict=True))
+    rows, *results = lax.fori_loop(0, num_steps, add_step, (rows, by_step, token_state, cache))
+    return rows | dict(zip(("by_step", "token_state", "cache"), results, strict=True))
+
+
+def _with_room(batch: Batch, state: TokenState, slots: Ints) -> tuple[TokenState, Ints]:
+    """These slots' state, and how many more tokens their pages hold."""
+    own: TokenState = jax.tree.map(lambda rows: rows[slots], state)
+    lengths = jnp.clip(batch.context_lens - 1, 0, own.lengths)
+    return own._replace(lengths=lengths), batch.context_lens - lengths
 
 
 def _blank(model: Model, *shape: int) -> Sampled:

@@ -71,17 +71,22 @@ class CompletionJob(Job):
         if request.logprobs is None:
             return {"text": echo + piece.text, "logprobs": None}
 
-        spelling = self._spelling
         tokens = [*choice.prompt_tokens, *piece.tokens] if echoing else piece.tokens
-        offsets = self._echo_offsets(index, echo) if echoing else []
-        unscored = choice.prompt[:1] if echoing else []  # nothing predicts the first token
-        blank = [None] * len(unscored)
-        logprobs = {
-            "tokens": [*map(spelling, unscored), *(spelling(token.id) for token in tokens)],
-            "token_logprobs": [*blank, *(max(token.logprob, LEAST_LOGPROB) for token in tokens)],
-            "top_logprobs": [*blank, *map(self._top, tokens)],
-            "text_offset": offsets + self._cursors[index].starts(t.id for t in piece.tokens),
+        logprobs: Json = {
+            "tokens": [self._spelling(token.id) for token in tokens],
+            "token_logprobs": [max(token.logprob, LEAST_LOGPROB) for token in tokens],
+            "top_logprobs": [self._top(token) for token in tokens],
+            "text_offset": self._cursors[index].starts([token.id for token in piece.tokens]),
         }
+        if echoing:  # nothing predicts the first token
+            firsts = (
+                [self._spelling(choice.prompt[0])],
+                [None],
+                [None],
+                self._echo_offsets(index, echo),
+            )
+            for column, first in zip(logprobs.values(), firsts, strict=True):
+                column[:0] = first
         return {"text": echo + piece.text, "logprobs": logprobs}
 
     def _echo(self, index: int) -> str:

@@ -18,6 +18,11 @@ from gemma4_yoco.server.metrics import Metrics
 
 type Event = tuple[int, Token] | BaseException
 
+# A write costs far more than a token. So after each round of writes the loop rests, and meanwhile
+# clients' tokens gather to share their next one.
+_REST_SECONDS = 8e-4  # for each request of the round
+_LONGEST_REST_SECONDS = 0.05
+
 
 class Dispatcher:
     """All but `post` is for the event loop's thread."""
@@ -28,8 +33,9 @@ class Dispatcher:
         self._tickets: set[Ticket] = set()
         self._uploads: set[asyncio.Timeout] = set()
         self._aborted: ApiError | None = None
-        self._mail: deque[tuple[Ticket, Event]] = deque()
-        self._woken = False
+        self._urgent: deque[tuple[Ticket, Event]] = deque()
+        self._due: set[Ticket] = set()  # those with tokens for the next round
+        self._urgent_is_coming = self._round_is_coming = False
         self._preparers = ThreadPoolExecutor(thread_name_prefix="prepare")
         metrics.held.set_function(lambda: self._held)
 
@@ -90,19 +96,38 @@ class Dispatcher:
         for ticket in self._tickets:
             ticket.fail(error)
 
-    def post(self, ticket: "Ticket", event: Event) -> None:
-        """Waking the loop is a system call, so a step's tokens share one."""
-        self._mail.append((ticket, event))
-        if not self._woken:
-            self._woken = True
-            with suppress(RuntimeError):  # the loop has closed, and nobody waits for this
-                self._loop.call_soon_threadsafe(self._deliver)
+    def post(self, ticket: "Ticket", event: Event, *, urgent: bool = True) -> None:
+        """Only `urgent` events wake a loop that rests. That is a system call, so they share one."""
+        ticket.inbox.append(event)
+        if urgent:
+            self._urgent.append((ticket, event))
+            if not self._urgent_is_coming:
+                self._urgent_is_coming = True
+                self._call_soon(self._deliver_urgent)
+        else:
+            self._due.add(ticket)
+            if not self._round_is_coming:
+                self._round_is_coming = True
+                self._call_soon(self._deliver_round)
 
-    def _deliver(self) -> None:
-        self._woken = False
-        while self._mail:
-            ticket, event = self._mail.popleft()
-            ticket.receive(event)
+    def _call_soon(self, function: Callable[[], None]) -> None:
+        with suppress(RuntimeError):  # the loop has closed, and nobody waits for this
+            self._loop.call_soon_threadsafe(function)
+
+    def _deliver_urgent(self) -> None:
+        self._urgent_is_coming = False
+        while self._urgent:
+            ticket, event = self._urgent.popleft()
+            ticket.notice(event)
+
+    def _deliver_round(self) -> None:
+        self._round_is_coming = False
+        if count := len(self._due):
+            self._round_is_coming = True
+            for _ in range(count):
+                self._due.pop().arrived.set()
+            rest = min(count * _REST_SECONDS, _LONGEST_REST_SECONDS)
+            self._loop.call_later(rest, self._deliver_round)
 
 
 def _prompt_of(choice: Choice) -> Prompt:
@@ -116,8 +141,9 @@ class Ticket:
         dispatcher.hold(1)
         self._dispatcher, self._places = dispatcher, 1
         self._arrival = time.perf_counter()
-        self._inbox: deque[Event] = deque()
-        self._arrived = asyncio.Event()
+        self.inbox: deque[Event] = deque()  # the engine's thread appends to it
+        self.arrived = asyncio.Event()
+        self._begun: set[int] = set()  # the choices that the engine has given a token
         self._choices: Sequence[Choice] = ()
         self._live: dict[int, Request] = {}
 
@@ -139,13 +165,14 @@ class Ticket:
             self._live[index] = request
 
     def _post_token(self, index: int, token: Token) -> bool:
-        self._dispatcher.post(self, (index, token))
+        urgent = token.finish_reason is not None or index not in self._begun
+        self._begun.add(index)
+        self._dispatcher.post(self, (index, token), urgent=urgent)
         return False
 
-    def receive(self, event: Event) -> None:
+    def notice(self, event: Event) -> None:
         """A finished sequence gives up its place at once, even if its client is not reading."""
-        self._inbox.append(event)
-        self._arrived.set()
+        self.arrived.set()
         if self._places and isinstance(event, tuple) and event[1].finish_reason:
             self._dispatcher.hold(-1)
             self._places -= 1
@@ -156,12 +183,12 @@ class Ticket:
         """Each choice's pieces as they come. Text is made here, not on the engine's thread."""
         metrics, began = self._dispatcher.metrics, {}
         while self._live:
-            if not self._inbox:
-                self._arrived.clear()
+            while not self.inbox:
+                self.arrived.clear()
                 if before_waiting:
                     await before_waiting()
-                await self._arrived.wait()
-            if isinstance(event := self._inbox.popleft(), BaseException):
+                await self.arrived.wait()
+            if isinstance(event := self.inbox.popleft(), BaseException):
                 raise event
             index, token = event
             if (request := self._live.get(index)) is None:  # a stop string has ended it
@@ -184,8 +211,9 @@ class Ticket:
         """Frees the pages at once, and has `pieces` raise `error` ahead of any unread tokens."""
         for request in self._live.values():
             self._dispatcher.engine.cancel(request)
-        self._inbox.clear()
-        self.receive(error)
+        self.inbox.clear()
+        self.inbox.appendleft(error)
+        self.arrived.set()
 
     def close(self) -> None:
         while self._live:

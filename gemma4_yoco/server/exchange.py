@@ -1,7 +1,10 @@
 """A job, and the bytes in which its API replies."""
 
 import json
+import re
 import uuid
+
+from pydantic_core import to_json
 
 from gemma4_yoco.server.choice import Piece
 from gemma4_yoco.server.errors import ApiError
@@ -9,7 +12,7 @@ from gemma4_yoco.server.job import Job, Json
 
 _DONE = b"data: [DONE]\n\n"
 _GAP = uuid.uuid4().hex  # stands for the text in a template
-_to_json = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":")).encode
+_NOT_ASCII = re.compile(rb"[\x80-\xff]+")
 
 
 class Exchange:
@@ -44,10 +47,17 @@ class Exchange:
         if (key := (index, text, reasoning)) not in self._templates:
             blank = event(self.job.chunk(index, Piece(text, reasoning)))
             self._templates[key] = blank.split(f'"{_GAP}"'.encode())
-        return _to_json(piece.text or piece.reasoning).encode().join(self._templates[key])
+        return json.dumps(piece.text or piece.reasoning).encode().join(self._templates[key])
 
 
 def event(value: Json, name: str | None = None) -> bytes:
-    """A server-sent event. In ASCII, because some clients split lines at U+2028 and its kin too."""
-    data = _to_json(value)
-    return (f"event: {name}\ndata: {data}\n\n" if name else f"data: {data}\n\n").encode()
+    """A server-sent event."""
+    data = b"data: %b\n\n" % _to_json(value)
+    return b"event: %b\n%b" % (name.encode(), data) if name else data
+
+
+def _to_json(value: Json) -> bytes:
+    """In ASCII, because some clients split lines at U+2028 and its kin too."""
+    if (data := to_json(value)).isascii():  # the standard library takes five times as long
+        return data
+    return _NOT_ASCII.sub(lambda run: json.dumps(run[0].decode())[1:-1].encode(), data)

@@ -84,6 +84,8 @@ class Job(ABC):
         self.model_name = self._lora or served.name
         self._served, self._request = served, request
         self._bad_words = endings_of(request.bad_words, served.tokenizer)
+        as_ids = request.return_tokens_as_token_ids
+        self._spelling = "token_id:{}".format if as_ids else served.vocabulary.spelling
         self._with_usage = request.stream_options.include_usage
         self._id = f"{self.ID_PREFIX}-{request.request_id or uuid.uuid4().hex}"
         self._created = int(time.time())
@@ -176,11 +178,6 @@ class Job(ABC):
         choice.eos_ids = self._served.vocabulary.stop_ids
         self.choices.append(choice)
         return choice
-
-    def _spelling(self, token_id: int) -> str:
-        if self._request.return_tokens_as_token_ids:
-            return f"token_id:{token_id}"
-        return self._served.vocabulary.spelling(token_id)
 
     def _prompt_scores(self, choice: Choice) -> Json:
         """vLLM's `prompt_logprobs`, if they were asked for. Nothing predicts the first token."""

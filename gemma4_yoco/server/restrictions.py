@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from copy import copy
+from typing import Self
 
 import numpy as np
 from jaxtyping import UInt32
@@ -52,6 +54,11 @@ class BadWords(Constraint):
         if self._cornered:
             raise ApiError("bad_words forbids every token that the request allows", "bad_words")
 
+    def copy(self) -> Self:
+        own = copy(self)
+        own._inner = self._inner.copy()
+        return own
+
 
 class ThinkingBudget(Constraint):
     """Once the model has thought so many tokens, it must end the thought as soon as it may."""
@@ -86,6 +93,11 @@ class ThinkingBudget(Constraint):
 
     def check(self) -> None:
         self._inner.check()
+
+    def copy(self) -> Self:
+        own = copy(self)
+        own._inner, own._channels = self._inner.copy(), copy(self._channels)
+        return own
 
     def _header_length(self) -> int:
         return len(self._tokenizer.encode_rendered(self._channels.lead))

@@ -1,6 +1,7 @@
 """The server's life: bind, listen, and drain on a signal."""
 
 import asyncio
+import gc
 import os
 import signal
 import socket
@@ -66,6 +67,7 @@ class Server(uvicorn.Server):
 
     def __init__(self, engine: AsyncEngine, settings: Settings, role: Role | None = None) -> None:
         threading.stack_size(_STACK_BYTES)
+        os.environ.setdefault("RUST_MIN_STACK", str(_STACK_BYTES))  # for llguidance's own threads
         app = create_app(engine, settings, role)
         self._engine, self._dispatcher = engine, app.state.dispatcher
         self._drain_seconds = settings.drain_seconds
@@ -74,6 +76,8 @@ class Server(uvicorn.Server):
             log_config=None,  # its own would close the handlers that the process has
             log_level="warning",
             lifespan="off",
+            # uvloop keeps the interpreter lock while it writes, and so keeps the engine waiting.
+            loop="asyncio",
             http=_Connection,
             ws="none",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -126,7 +130,7 @@ def serve(llm: LLM, bound: socket.socket, settings: Settings, say: Callable[[str
     try:
         bound.listen(server.config.backlog)
         say(f"{LISTENING}{url_of(bound)}")
-        engine.compile_rest()
+        engine.compile_rest(then=_freeze_heap)
         server.run([bound])
     except KeyboardInterrupt:
         _exit_if_compiling(engine, 128 + signal.SIGINT)
@@ -137,6 +141,12 @@ def serve(llm: LLM, bound: socket.socket, settings: Settings, say: Callable[[str
     _exit_if_compiling(engine, int(engine.failure is not None))
     if engine.failure is not None:
         raise engine.failure
+
+
+def _freeze_heap() -> None:
+    """Tracing leaves millions of objects, and each full collection would stop all to walk them."""
+    gc.collect()
+    gc.freeze()
 
 
 def _exit_if_compiling(engine: AsyncEngine, status: int) -> None:

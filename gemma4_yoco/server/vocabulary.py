@@ -1,15 +1,20 @@
 """Each token's bytes, and the masks that hold a completion to a grammar."""
 
+import os
 from collections.abc import Sequence
-from functools import lru_cache
+from copy import copy
+from functools import cache, lru_cache
+from typing import Self
 
 import numpy as np
 from jaxtyping import UInt32
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 
 from gemma4_yoco.errors import CheckpointError
 from gemma4_yoco.server.errors import ApiError, unenforceable
 from gemma4_yoco.text import Tokenizer
+
+_MASK_THREADS = 8
 
 
 class Constraint:
@@ -27,7 +32,15 @@ class Constraint:
     def check(self) -> None:
         """Raises if the constraint has failed. Safe on any thread."""
 
-    def copy(self) -> "Constraint":
+    @property
+    def failed(self) -> bool:
+        try:
+            self.check()
+        except ApiError:
+            return True
+        return False
+
+    def copy(self) -> Self:
         return self
 
 
@@ -44,6 +57,17 @@ class _GrammarConstraint(Constraint):
         self._error = self._matcher.get_error()
         return words[: self._words]
 
+    @staticmethod
+    def fill_masks(
+        rows: "list[tuple[_GrammarConstraint, int]]", masks: UInt32[np.ndarray, "masks words"]
+    ) -> None:
+        """Side by side, for one release of the interpreter lock, which is slow to get back."""
+        matchers = [(constraint._matcher, row) for constraint, row in rows]
+        pointer, row_bytes = masks.ctypes.data, masks.strides[0]
+        _mask_threads().unsafe_compute_mask_ptr(matchers, pointer, row_bytes, len(masks))
+        for constraint, _ in rows:
+            constraint._error = constraint._matcher.get_error()
+
     def accept(self, token: int) -> None:
         if not self._matcher.consume_token(token):
             self._error = self._matcher.get_error()
@@ -52,8 +76,15 @@ class _GrammarConstraint(Constraint):
         if self._error:
             raise unenforceable(self._param, self._error)
 
-    def copy(self) -> Constraint:
-        return _GrammarConstraint(self._matcher.deep_copy(), self._param, self._words)
+    def copy(self) -> Self:
+        own = copy(self)
+        own._matcher = self._matcher.deep_copy()
+        return own
+
+
+@cache
+def _mask_threads() -> LLExecutor:
+    return LLExecutor(min(os.cpu_count() or 1, _MASK_THREADS))
 
 
 class TokenTable:
@@ -66,14 +97,14 @@ class TokenTable:
             raise CheckpointError(f"llguidance cannot read the tokenizer: {error}") from None
         self.stop_ids = tuple(stop_ids)
         self._size, self._words = size, -(-size // 32)
-        self.spelling = lru_cache(maxsize=2**14)(self._spelling)
+        self.spelling = lru_cache(maxsize=2**16)(self._spelling)
 
     def bytes_of(self, *ids: int) -> bytes:
         return self._tokens.decode_bytes(list(ids))
 
     def _spelling(self, token_id: int) -> str:
         """A token's text or, for part of a character, its bytes as OpenAI writes them."""
-        raw = self.bytes_of(token_id)
+        raw = self._tokens.decode_bytes([token_id])
         try:
             return raw.decode()
         except UnicodeDecodeError:

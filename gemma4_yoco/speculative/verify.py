@@ -39,7 +39,7 @@ class Verdict(NamedTuple):
     tokens: Int[Array, "seqs k+1"]  # the first `accepted + 1` are the sequence's next
     accepted: Int[Array, " seqs"]
     logits: Float[Array, "seqs k+1 vocab"]
-    hidden: Float[Array, "seqs hidden"]  # the output that chose the last of those
+    hidden: Float[Array, "seqs *rows hidden"]  # the output that chose the last of those, or all
 
 
 def speculate(
@@ -60,13 +60,46 @@ def speculate(
 
     `process` is as for `sample`, but its function takes the drafts before the logits.
     """
-    seqs, counts = len(room), jnp.clip(room, 0, k + 1)
+    drafts = draft(model, assistant, cache, tables, state, room, k=k, backend=backend)
+    given = model, cache, tables, state, room, drafts, sampling
+    verdict, cache = verify(*given, backend=backend, process=process, lora_ids=lora_ids)
+    return verdict._replace(hidden=at_accepted(verdict.hidden, verdict.accepted)), cache
+
+
+def draft(
+    model: Model,
+    assistant: Model | None,
+    cache: Cache,
+    tables: dict[str, Int[Array, "seqs _width"]],
+    state: TokenState,
+    room: Int[Array, " seqs"],
+    *,
+    k: int,
+    backend: Backend,
+) -> Int[Array, "seqs k"]:
     if assistant is None:
-        drafts = jax.vmap(look_up, (0, 0, None))(state.tokens, state.lengths, k)
-    else:
-        drafter: Any = assistant.decoder
-        inputs = state.newest, state.hidden, state.lengths, counts > 0
-        drafts, _ = drafter(model.decoder.vocabulary, cache, tables, *inputs, k, backend)
+        return jax.vmap(look_up, (0, 0, None))(state.tokens, state.lengths, k)
+    drafter: Any = assistant.decoder
+    inputs = state.newest, state.hidden, state.lengths, room > 0
+    return drafter(model.decoder.vocabulary, cache, tables, *inputs, k, backend)[0]
+
+
+def verify(
+    model: Model,
+    cache: Cache,
+    tables: dict[str, Int[Array, "seqs _width"]],
+    state: TokenState,
+    room: Int[Array, " seqs"],
+    drafts: Int[Array, "seqs k"],
+    sampling: Sampling,
+    *,
+    backend: Backend,
+    process: tuple[Bool[Array, ""], Callable[[Array, Array], Array]] | None,
+    lora_ids: Int[Array, " seqs"] | None,
+) -> tuple[Verdict, Cache]:
+    """As `speculate` with these drafts, but with the hidden state of every row."""
+    k = drafts.shape[1]
+    counts = jnp.clip(room, 0, k + 1)
     queries = jnp.concatenate([state.newest[:, None], drafts], axis=1)
 
     batch = forward.packed(queries, counts, state.lengths + counts, tables, lora_ids)
@@ -81,7 +114,13 @@ def speculate(
     tokens = sample(logits, by_row, positions.ravel(), with_drafts).reshape(queries.shape)
     logits = logits.reshape(*queries.shape, -1)
     accepted = jnp.minimum(num_accepted(drafts, tokens), jnp.maximum(counts - 1, 0))
-    return Verdict(tokens, accepted, logits, hidden[jnp.arange(seqs), accepted]), cache
+    return Verdict(tokens, accepted, logits, hidden), cache
+
+
+def at_accepted(
+    hidden: Float[Array, "seqs k+1 hidden"], accepted: Int[Array, " seqs"]
+) -> Float[Array, "seqs hidden"]:
+    return hidden[jnp.arange(len(accepted)), accepted]
 
 
 def num_accepted(

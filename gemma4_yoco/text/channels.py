@@ -76,7 +76,7 @@ class Harmony(Channels):
         self._tokenizer = tokenizer
         start, channel, self._message, self._end = map(tokenizer.token_id, HARMONY)
         self._to_header = {start, channel, self._end}
-        self._header: list[int] = []
+        self._header: tuple[int, ...] = ()  # immutable, so that a shallow copy is independent
         self.recipient: str | None = None  # of the current message, as in `functions.weather`
         if (at := _last(prompt_ids, self._to_header)) is not None:
             for token_id in prompt_ids[at:]:
@@ -85,15 +85,15 @@ class Harmony(Channels):
     def read(self, token_id: int) -> Channel:
         if token_id in self._to_header:
             self.current, self.recipient = Channel.MARKUP, None
-            self._header.append(token_id)
+            self._header += (token_id,)
         elif self.current is not Channel.MARKUP:
             return self.current
         elif token_id != self._message:
-            self._header.append(token_id)
+            self._header += (token_id,)
         else:
             header = self._tokenizer.decode(self._header, skip_special_tokens=False)
             addressed = re.search(r"to=([^\s<]*)", header)
-            self._header, self.recipient = [], addressed[1] if addressed else None
+            self._header, self.recipient = (), addressed[1] if addressed else None
             # Commentary is meant for the user, unless it is addressed to a tool.
             private = "analysis" in header or addressed
             self.current = Channel.THOUGHT if private else Channel.ANSWER

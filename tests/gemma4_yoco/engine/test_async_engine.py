@@ -1,9 +1,11 @@
 """Requests that come and go, on real models in pools that barely hold one."""
 
+import copy
 import queue
 from dataclasses import replace
 from unittest.mock import patch
 
+import jax
 import numpy as np
 import pytest
 
@@ -73,14 +75,42 @@ def ids(tokens):
     return [token.id for token in tokens]
 
 
-def test_random_traffic_gives_each_request_what_it_gets_alone(llm, compilations):
-    rng, engine, task = (
-        np.random.default_rng(0),
-        llm.engine,
-        GenerateTask(llm.engine.runner, prompt_logprobs=True),
-    )
+class Counting:
+    """Allows only the token after the last one, and fails at `breaks`."""
+
+    failed = False
+
+    def __init__(self, breaks=None):
+        self.next, self.breaks = 30, breaks
+
+    def allowed(self):
+        if self.next == self.breaks:
+            raise LookupError("no way on")
+        return np.arange(256) == self.next
+
+    def mask(self):
+        return np.packbits(self.allowed(), bitorder="little").view(np.int32)
+
+    def accept(self, token):
+        self.next = token + 1
+
+    def copy(self):
+        return copy.copy(self)
+
+
+class Cycling(Counting):
+    """Allows three pairs of tokens in turn, so that some n-gram drafts are right and some wrong."""
+
+    def allowed(self):
+        return np.isin(np.arange(256), [30 + self.next % 3, 60 + self.next % 3])
+
+
+def check_random_traffic(llm, count):
+    """Each request must get what it gets alone and without drafts. Returns them as sequences."""
+    rng, engine = np.random.default_rng(0), llm.engine
+    task = GenerateTask(engine.runner, prompt_logprobs=True)
     stems, jobs = rng.integers(256, size=(3, 80)), []
-    for seed in range(40):
+    for seed in range(count):
         own = rng.integers(256, size=rng.integers(4))
         prompt = np.concatenate([stems[rng.integers(3), : rng.choice([1, 9, 30, 80])], own])
         params = SamplingParams(
@@ -97,14 +127,15 @@ def test_random_traffic_gives_each_request_what_it_gets_alone(llm, compilations)
         jobs.append((llm.inputs.prompt(prompt), params.resolved(llm.model.generation)))
 
     def sequence(job):
-        tokens = []
-        return task.sequence(Request(*job, tokens.append), *job), tokens
+        tokens, constraint = [], Cycling() if job[1].seed % 5 in (1, 2) else None
+        return task.sequence(Request(*job, tokens.append, constraint=constraint), *job), tokens
 
     alone = []
     for job in jobs:
         engine.scheduler.reset()
         one, tokens = sequence(job)
-        engine.run([one], task)
+        with patch.object(memory, "_DRAFT_ROWS", 0):
+            engine.run([one], task)
         alone.append(tokens)
 
     engine.scheduler.reset()
@@ -128,8 +159,14 @@ def test_random_traffic_gives_each_request_what_it_gets_alone(llm, compilations)
         assert [list(t.top) for t in tokens] == [list(t.top) for t in expected]
     stats = AsyncEngine(llm.engine, llm.inputs).stats()
     assert stats.free_pages == stats.pages
-    assert cancelled and stats.preemptions and stats.cached_tokens
-    assert engine.scheduler.prefixes.host.nbytes
+    assert cancelled and stats.cached_tokens
+    return [each for each, _ in crowd]
+
+
+def test_random_traffic_gives_each_request_what_it_gets_alone(llm, compilations):
+    check_random_traffic(llm, 40)
+    assert llm.engine.scheduler.counters.preemptions
+    assert llm.engine.scheduler.prefixes.host.nbytes
     assert not compilations
 
 
@@ -157,21 +194,6 @@ def test_prompt_logprobs_are_whole_though_the_prompt_is_cached(engine, llm, comp
     assert not compilations
 
 
-class Counting:
-    """Allows only the token after the last one, and fails at `breaks`."""
-
-    def __init__(self, breaks=None):
-        self.next, self.breaks = 30, breaks
-
-    def mask(self):
-        if self.next == self.breaks:
-            raise LookupError("no way on")
-        return np.packbits(np.arange(256) == self.next, bitorder="little").view(np.int32)
-
-    def accept(self, token):
-        self.next = token + 1
-
-
 def test_a_mask_follows_every_token_and_one_that_fails_disturbs_nobody(engine, llm):
     golden = llm.goldens[1]
     jobs = [submit(engine, golden.prompt, constraint=c) for c in (Counting(), Counting(33), None)]
@@ -180,6 +202,16 @@ def test_a_mask_follows_every_token_and_one_that_fails_disturbs_nobody(engine, l
     with pytest.raises(LookupError):
         collect(broken)
     assert ids(collect(free)) == golden.greedy.tolist()
+
+
+def test_no_more_than_two_steps_of_a_long_prompt_are_ever_queued(engine, monkeypatch):
+    """Each is waited for, though it has no output. A new request would wait behind the queue."""
+    awaited, device_get = [], jax.device_get
+    monkeypatch.setattr(jax, "device_get", lambda x: awaited.append(x) or device_get(x))
+    before = engine.stats().launches
+    ask(engine, [4] * 100, replace(GREEDY, max_tokens=1))
+    assert len(awaited) == engine.stats().launches - before >= 100 / 16
+    assert all(map(jax.tree.leaves, awaited))
 
 
 def test_a_cancelled_request_ends_at_once_and_frees_its_pages(engine):

@@ -147,8 +147,7 @@ class Device:
         tokens, kind = self.history[slot][:bound], step.shape.kind
         assert step.num_steps == 1 or tokens == self.history[slot]  # none is wasted
         past, room = len(tokens) - 1, min(bound - len(tokens), self.limits.draft_tokens)
-        has_grammar = any(o.slot == slot and o.sequence.has_grammar for o in step.outputs)
-        room = room if kind is Kind.DRAFT and not has_grammar else 0
+        room = room if kind is Kind.DRAFT else 0
         accepted = int(self.rng.integers(room + 1))
         for _ in range(accepted):
             tokens = (*tokens, following(tokens))

@@ -10,7 +10,7 @@ from gemma4_yoco.engine import memory
 from gemma4_yoco.engine.generation import GenerateTask
 from gemma4_yoco.engine.requests import Request
 from gemma4_yoco.sampling.logits_processors import LogitsProcessors, apply_bitmask, process_logits
-from tests.gemma4_yoco.engine.test_async_engine import Counting
+from tests.gemma4_yoco.engine.test_async_engine import Counting, check_random_traffic
 from tests.gemma4_yoco.goldens import GOLDENS, GREEDY, assert_close, goldens_of
 
 
@@ -95,7 +95,7 @@ def test_every_step_reports_its_alternatives(llm):
     )
 
 
-def test_a_grammar_beside_a_free_sequence_takes_neither_its_tokens_nor_its_drafts(llm):
+def test_a_grammar_beside_a_free_sequence_takes_none_of_its_tokens_and_has_drafts_of_its_own(llm):
     prompt, task = llm.inputs.prompt([5, 6, 5, 6]), GenerateTask(llm.engine.runner)
     [params] = llm.inputs.params(replace(GREEDY, max_tokens=20, frequency_penalty=-2))
     tokens = [], []
@@ -111,3 +111,7 @@ def test_a_grammar_beside_a_free_sequence_takes_neither_its_tokens_nor_its_draft
     )
     assert [token.id for token in tokens[1]] == llm.generate(prompt, params)[0].token_ids
     assert bool(free.accepted) == bool(llm.config.limits.draft_tokens) and not held.accepted
+
+    if llm.config.limits.draft_tokens:  # a grammar accepts the right ones, and changes no token
+        held = [sequence for sequence in check_random_traffic(llm, 20) if sequence.has_grammar]
+        assert 0 < sum(s.accepted for s in held) < 2 * sum(s.draft_steps for s in held)

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from gemma4_yoco.engine.async_engine import Token
+from gemma4_yoco.server import dispatch
 from gemma4_yoco.server.job import Job
 from tests.gemma4_yoco.server.scripted import eventually
 
@@ -35,7 +36,7 @@ def test_an_event_from_a_template_is_the_one_that_would_be_encoded(server, field
 
     quick = events()
     monkeypatch.setattr(Job, "is_plain", lambda *_: False)
-    assert quick == events() and len(quick) > 20
+    assert quick == events() and len(quick) > 20 and all(map(str.isascii, quick))
 
 
 def test_tokens_that_have_arrived_share_a_write_and_none_is_held_back(serve):
@@ -50,3 +51,15 @@ def test_tokens_that_have_arrived_share_a_write_and_none_is_held_back(serve):
     *events, _ = response.read1().split(b"\n\n")  # which reads no more than one HTTP chunk
     assert [json.loads(event[5:])["choices"][0]["text"] for event in events] == list("word")
     connection.close()
+
+
+def test_a_first_and_a_last_token_do_not_wait_for_a_loop_that_rests(serve, monkeypatch):
+    monkeypatch.setattr(dispatch, "_REST_SECONDS", 600)
+    monkeypatch.setattr(dispatch, "_LONGEST_REST_SECONDS", 600)
+    server = serve()
+    assert server.complete().choices[0].text == "Hello"  # and from here on it rests
+    server.service.write_until("Hello", "llo")
+    with server.complete(stream=True) as stream:
+        assert next(stream).choices[0].text == "H"
+        server.service.tokens.release(9)
+        assert "".join(chunk.choices[0].text for chunk in stream) == "ello"

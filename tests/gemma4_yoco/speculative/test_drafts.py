@@ -13,12 +13,14 @@ from scipy.stats import chisquare
 from gemma4_yoco import LLM, InputError, SamplingParams, generate, init_cache, load, load_draft
 from gemma4_yoco.checkpoint import Checkpoint, open_checkpoint
 from gemma4_yoco.engine import memory
+from gemma4_yoco.engine.requests import Request
 from gemma4_yoco.engine.scheduler import Scheduler
 from gemma4_yoco.functional import static_cache
 from gemma4_yoco.models.model import Model
 from gemma4_yoco.models.registry import abstract_model
 from gemma4_yoco.sampling.sampler import Sampling
 from gemma4_yoco.sampling.validation import padded_prompts
+from gemma4_yoco.server.vocabulary import Constraint
 from gemma4_yoco.speculative import verify
 from kv_layout import Cache, Geometry, ring_tables
 from pallas_kernels import Backend
@@ -58,6 +60,15 @@ def test_an_assistants_logits_are_transformers(plain, name):
         assert drafts[i].tolist() == ours.argmax(axis=1).tolist()
 
 
+@pytest.mark.parametrize("page_size", [1, 2, 4])
+def test_the_page_tables_are_as_wide_as_the_windows_that_an_assistant_keeps(plain, page_size):
+    engine = LLM(
+        plain, draft=GOLDENS / "assistant-dense", **SETTINGS | {"page_size": page_size}
+    ).engine
+    lent = engine.scheduler.allocator.tables([], 1)
+    assert engine.runner.page_tables.widths == tuple((n, own.shape[1]) for n, own in lent.items())
+
+
 @pytest.mark.slow
 def test_the_engine_and_generate_hand_the_assistant_the_same_past(plain, monkeypatch):
     """Wrong inputs would change no token, and only make drafts worse. So look at the drafts."""
@@ -77,11 +88,17 @@ def test_the_engine_and_generate_hand_the_assistant_the_same_past(plain, monkeyp
         jax.effects_barrier()
         runs.append(seen[:8])
         seen.clear()
+    given, task = (llm.inputs.prompt(golden.prompt), *llm.inputs.params(GREEDY)), llm._task
+    request = Request(*given, lambda _: None, constraint=Constraint(np.full(8, -1, np.int32)))
+    llm.engine.run([task.sequence(request, *given)], task)
+    jax.effects_barrier()
+    runs.append(seen[:8])
+    seen.clear()
     options |= {"draft": load_draft(folder, plain.model), "page_size": 1, "max_batch_tokens": 2}
     out = generate(plain.model, [golden.prompt], GREEDY, kv_layout="layer-major", **options)
     assert out.tokens[0].tolist() == golden.greedy.tolist()
     jax.effects_barrier()
-    assert runs == [seen[:8]] * 2
+    assert runs == [seen[:8]] * 3
     assert seen[0] == load_file(folder / "golden.safetensors")["logits.2"].argmax(axis=1).tolist()
 
 
