@@ -6,10 +6,10 @@ for the times that it is compared with. Each figure is printed as it comes.
 
 import argparse
 import json
-import math
 import multiprocessing
 import os
 import re
+import socket
 import statistics
 import sys
 import tempfile
@@ -20,7 +20,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import jax
 import numpy as np
@@ -29,6 +31,7 @@ from targets import Target
 
 from gemma4_yoco import LLM, SamplingParams
 from gemma4_yoco.bench.client import Client, RequestError
+from gemma4_yoco.engine.async_engine import AsyncEngine, Request, Token
 from gemma4_yoco.engine.batching import Packer, StepShape
 from gemma4_yoco.engine.config import EngineArgs, resolve
 from gemma4_yoco.engine.inputs import InputProcessor
@@ -39,6 +42,9 @@ type Json = dict[str, Any]
 
 rng = np.random.default_rng(0)
 
+SHORT = 10  # tokens of the prompt that comes behind a long one
+
+STREAMED: Json = {"temperature": 0, "ignore_eos": True, "stream": True}
 # Even random weights cannot finish it within a reply.
 WORDS = {"type": "array", "items": {"type": "string"}, "minItems": 300}
 SCHEMA = {"type": "object", "properties": {"words": WORDS}, "required": ["words"]}
@@ -70,7 +76,7 @@ class Sizes(NamedTuple):
     soak: tuple[int, int] = (5000, 256)  # requests and clients
 
 
-TINY = Sizes("random:tiny", 2, 4, 2, 16, 48, 400, 32, 1, (20, 4))
+TINY = Sizes("random:tiny", 2, 4, 2, 16, 48, 480, 32, 1, (20, 4))
 
 
 # The server's process
@@ -85,10 +91,15 @@ def serve(args: argparse.Namespace, sizes: Sizes, cache: str, parent: Connection
     config = resolve(EngineArgs(sizes.model, **settings))
     llm = LLM.of(config, InputProcessor.of(config, args.tokenizer))
 
+    waits = count_waits(llm)
+
     def answer() -> None:
         try:
             while True:
-                prompts, tokens = parent.recv()
+                if (asked := parent.recv()) is None:
+                    parent.send(waits.pop())
+                    continue
+                prompts, tokens = asked
                 params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
                 start = time.perf_counter()
                 llm.generate(prompts, params)
@@ -106,13 +117,38 @@ def serve(args: argparse.Namespace, sizes: Sizes, cache: str, parent: Connection
         run.serve(llm, bound, Settings(), say)
 
 
+def count_waits(llm: LLM) -> list[int | None]:
+    """Gathers how many steps end between each `SHORT` prompt's arrival and its first token.
+
+    A client would count those that pass while it asks, too. None means that it ran alone.
+    """
+    waits, scheduler, submit = list[int | None](), llm.engine.scheduler, AsyncEngine.submit
+
+    def counted(engine: AsyncEngine, request: Request) -> None:
+        if len(request.prompt) != SHORT or request.params.max_tokens > 1:
+            return submit(engine, request)
+        on_token = request.on_token
+
+        def note(token: Token) -> bool | None:
+            waits.append(scheduler.counters.launches - before if behind else None)
+            return on_token(token)
+
+        request.on_token = note
+        with engine._changed:
+            submit(engine, request)
+            before, behind = scheduler.counters.launches, bool(scheduler.running)
+
+    AsyncEngine.submit = counted  # type: ignore[method-assign, assignment]
+    return waits
+
+
 def compile_few(sizes: Sizes) -> None:
     """Leaves the background only the shapes that are timed. Other steps stay padded."""
     groups_of = Packer.shapes_by_need
 
     def is_timed(shape: StepShape) -> bool:
         if not shape.has_prompts:
-            return shape.rows == sizes.some
+            return shape.rows in (sizes.beside, sizes.some)
         return (shape.tokens, shape.rows) in ((sizes.prompt, 1), (2 * sizes.prompt, 16))
 
     def fewer(packer: Packer) -> list[list[StepShape]]:
@@ -127,7 +163,9 @@ def compile_few(sizes: Sizes) -> None:
 
 class Bench:
     def __init__(self, sizes: Sizes, server: Connection) -> None:
-        self.sizes, self._server, self.client = sizes, server, Client(server.recv())
+        url = server.recv()
+        self.sizes, self._server, self.client = sizes, server, Client(url)
+        self._address = "127.0.0.1", urlsplit(url).port
         self._vocab_size = self.client.json("/v1/models")["data"][0]["vocab_size"]
         self._per_token: dict[tuple[str, int], float] = {}
 
@@ -140,10 +178,14 @@ class Bench:
         self._server.send((self.prompts(count), tokens))
         return self._server.recv()
 
+    def steps_waited(self) -> int | None:
+        self._server.send(None)
+        return self._server.recv()
+
     @contextmanager
     def request(self, prompt: list[int], tokens: int, load: str = "greedy") -> Iterator[Any]:
         """The response, once its head has come."""
-        body = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": True}
+        body = STREAMED | {"max_tokens": tokens}
         body |= LOADS[load] if "messages" in LOADS[load] else {"prompt": prompt} | LOADS[load]
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         with self.client.send(path, body) as connection, connection.getresponse() as response:
@@ -153,18 +195,32 @@ class Bench:
 
     def arrivals(self, prompt: list[int], tokens: int, load: str = "greedy") -> np.ndarray:
         """When each event came. They are counted and not parsed, so that the client keeps up."""
-        times, reply = [], bytearray()
+        times, lines, reply = [], 0, bytearray()
         with self.request(prompt, tokens, load) as response:
             while data := response.read1():
-                times += [time.perf_counter()] * data.count(b"\n\n")
+                lines += data.count(b"\n")  # an event's two may come in different reads
+                times += [time.perf_counter()] * (lines // 2 - len(times))
                 reply += data
         if b'data: {"error"' in reply or len(times) <= tokens:
             raise RequestError(f"{len(times)} events for {tokens} tokens: {bytes(reply[-300:])!r}")
         return np.array(times)
 
     def first_token(self, length: int = 0) -> float:
-        [prompt], start = self.prompts(1, length), time.perf_counter()
-        return self.arrivals(prompt, 1)[0] - start
+        """From the request's write, on a connection that is open, as clients keep theirs."""
+        body = json.dumps(STREAMED | {"prompt": self.prompts(1, length)[0], "max_tokens": 1})
+        head = (
+            f"POST /v1/completions HTTP/1.1\r\nHost: bench\r\nContent-Length: {len(body)}\r\n\r\n"
+        )
+        with socket.create_connection(self._address, timeout=600) as connection:
+            time.sleep(0.002)  # for the server to accept it
+            reply, start = b"", time.perf_counter()
+            connection.sendall((head + body).encode())
+            while b"data: " not in reply and (data := connection.recv(2**16)):
+                reply += data
+            seconds = time.perf_counter() - start
+        if b'data: {"id"' not in reply:
+            raise RequestError(f"no first token came: {reply[-300:]!r}")
+        return seconds
 
     def crowd(self, loads: list[str]) -> list[float]:
         """Each client's seconds for a token, while all of them are decoding."""
@@ -173,13 +229,19 @@ class Bench:
             streams = list(threads.map(self.arrivals, prompts, tokens, loads))
         start, stop = max(times[0] for times in streams), min(times[-1] for times in streams)
         inside = [times[(start <= times) & (times <= stop)] for times in streams]
-        return [(times[-1] - times[0]) / np.count_nonzero(times > times[0]) for times in inside]
+        return list(map(slope, inside))
 
     def per_token(self, load: str, clients: int) -> float:
         if (load, clients) not in self._per_token:
             seconds = statistics.median(self.crowd([load] * clients))
             self._per_token[load, clients] = shown(f"a token, {load}, {clients} clients", seconds)
         return self._per_token[load, clients]
+
+
+def slope(times: np.ndarray) -> float:
+    """Seconds from one event to the next. They come in bunches, so two ends would be noisy."""
+    moments, counts = np.unique(times, return_counts=True)
+    return float(np.polyfit(counts.cumsum(), moments - moments[0], 1)[0])
 
 
 def shown(name: str, seconds: float) -> float:
@@ -236,18 +298,11 @@ def first_token(bench: Bench) -> Iterator[Target]:
 
 
 def behind_a_long_prompt(bench: Bench) -> Iterator[Target]:
-    """It counts the steps that are planned meanwhile, which is up to one more than have run."""
     sizes = bench.sizes
-
-    def computed() -> float:
-        return soak.metrics(bench.client)["skipped_rows_total"]
-
-    idle = soak.settled(bench.client)["skipped_rows_total"]
     with bench.request(*bench.prompts(1, sizes.long_prompt), 1):
-        while (before := computed()) == idle:
-            time.sleep(0.005)
-        shown(f"first token after 10, behind {sizes.long_prompt}", bench.first_token(10))
-        steps = math.ceil((computed() - before) / sizes.chunk)
+        time.sleep(sizes.long_prompt * 1e-6)  # a few steps into it
+        shown(f"first token after {SHORT}, behind {sizes.long_prompt}", bench.first_token(SHORT))
+    steps = bench.steps_waited()
     yield Target(f"steps to a first token behind a prompt of {sizes.long_prompt}", steps, most=3)
 
 
@@ -309,6 +364,8 @@ def main() -> None:
     args, failed = parser.parse_args(), False
     if not any(re.search(args.only, name) for name in (*SECTIONS, "restart")):
         parser.error(f"--only {args.only} matches none of: {names}")
+    if args.tokenizer and not Path(args.tokenizer, "tokenizer.json").is_file():
+        parser.error(f"{args.tokenizer} has no tokenizer.json")
 
     with tempfile.TemporaryDirectory() as empty:
         cache = args.cache or empty

@@ -23,6 +23,13 @@ LEAVES_EVERY = 10
 STALLS_EVERY, STALLED_TOKENS = 25, 64
 STEMS, STEM_LEN = 8, 80  # prompts share their starts, so that the prefix cache is soaked too
 LONGEST = STEM_LEN + 40
+KINDS: list[dict[str, Any]] = [
+    {},
+    {"temperature": 0},
+    {"frequency_penalty": 0.5},
+    {"logprobs": 5, "logit_bias": {"9": 2}},
+    {"structured_outputs": {"regex": "[0-9]{1000}"}, "ignore_eos": False},  # it never gets to end
+]
 
 
 def metrics(client: Client) -> dict[str, float]:
@@ -72,7 +79,7 @@ def visit(client: Client, card: dict[str, Any], number: int, stall_seconds: floa
 
     count, n = rng.randint(1, 16), rng.choice([1, 1, 1, 2])
     body |= {"max_tokens": count, "n": n, "logprobs": 0}
-    body |= rng.choice([{}, {"temperature": 0}, {"frequency_penalty": 0.5}])
+    body |= rng.choice(KINDS)
     if number % STALLS_EVERY == 1:  # it stops reading a large reply, and later wants all of it
         count = STALLED_TOKENS
         chunks = client.stream(PATH, body | {"max_tokens": count, "logprobs": 20})
