@@ -51,7 +51,7 @@ class Pacer:
         if len(step.outputs) > _FEW_SEQS or self._step_seconds == math.inf:
             self.num_steps = self._most_steps
         else:
-            enough = math.ceil(2 * self._host_seconds / self._step_seconds)
+            enough = math.ceil(1.5 * self._host_seconds / self._step_seconds)
             self.num_steps = min(max(enough, _LEAST_STEPS), self._most_steps)
 
     def _is_paced(self, step: Step) -> bool:

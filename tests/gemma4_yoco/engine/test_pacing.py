@@ -45,7 +45,7 @@ def simulate(monkeypatch, seqs, host_seconds, unseen=0.0):
     return (ends[-1] - ends[-51]) / sum(steps[-50:]), mean(waits)
 
 
-@pytest.mark.parametrize(("host", "longest"), [(1e-3, 1.5), (3e-3, 2.2), (6e-3, 4.1), (12e-3, 6)])
+@pytest.mark.parametrize(("host", "longest"), [(1e-3, 1.5), (3e-3, 2.2), (6e-3, 3.6), (12e-3, 6)])
 def test_a_new_request_waits_less_and_the_device_never_does(monkeypatch, host, longest):
     step, wait = simulate(monkeypatch, 8, lambda _: host)
     assert step == pytest.approx(STEP) and wait <= longest * STEP
