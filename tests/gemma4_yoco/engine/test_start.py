@@ -85,9 +85,10 @@ def test_a_program_that_another_thread_is_compiling_is_compiled_once(monkeypatch
 
 
 ENDLESS_COMPILER = """
-import sys, time
+import signal, sys, time
 from gemma4_yoco.cli import main
 from gemma4_yoco.engine.core import Engine
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
 Engine._compile = lambda *_, quiet=False: time.sleep(600 * quiet)
 sys.exit(main("serve random:tiny --port 0 --max-model-len 512".split()))
 """
