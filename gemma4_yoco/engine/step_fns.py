@@ -346,15 +346,16 @@ def spec_decode_step(
         waiting = state.tokens[slots[:, None], places]
         given = cache, batch.page_tables, own, room
         drafts = draft(model, assistant, *given, k=num_drafts, backend=backend)
+        drafts = jnp.where(has_grammar, waiting[:, :-1], drafts)
 
-        def process(drafts: Int[Array, "seqs k"], logits: Logits) -> Logits:
+        def process(logits: Logits) -> Logits:
             tokens = own.tokens.at[jnp.arange(seqs)[:, None], places[:, :-1]].set(drafts)
             repeat = partial(jnp.repeat, repeats=width, axis=0)
             by_row = jax.tree.map(repeat, _processors_of(processors, slots, settings))
             return process_logits(logits, by_row, repeat(tokens), places.ravel())
 
         (tokens, accepted, logits, hidden), cache = verify(
-            *(model, *given, jnp.where(has_grammar, waiting[:, :-1], drafts), settings.sampling),
+            *(model, *given, drafts, settings.sampling),
             backend=backend,
             process=(settings.has_processors.any(), process),
             lora_ids=batch.lora_ids,

@@ -21,7 +21,7 @@ from gemma4_yoco.models.forward import logprobs_of
 from gemma4_yoco.models.model import Model
 from gemma4_yoco.runtime.compilation import jit
 from gemma4_yoco.sampling.sampler import Sampling, sample
-from gemma4_yoco.speculative.verify import TokenState, speculate
+from gemma4_yoco.speculative.verify import TokenState, at_accepted, draft, verify
 from kv_layout import Cache
 
 
@@ -73,13 +73,12 @@ def generate(
         progress: _Progress, past: TokenState, kv: Cache
     ) -> tuple[_Progress, TokenState, Cache]:
         room = jnp.where(progress.live, rules.limits - progress.out.lengths, 0)
-        (tokens, accepted, logits, hidden), kv = speculate(
-            *(model, assistant, kv, tables(shape), past, room, rules.sampling),
-            k=shape.draft_tokens,
-            backend=shape.backend,
-        )
+        given, backend = (kv, tables(shape), past, room), shape.backend
+        drafts = draft(model, assistant, *given, k=shape.draft_tokens, backend=backend)
+        verdict, kv = verify(model, *given, drafts, rules.sampling, backend=backend)
+        tokens, accepted, logits, hidden = verdict
         progress = _extend(progress, rules, tokens, logits, accepted)
-        return progress, recall(progress.out, past.tokens, hidden), kv
+        return progress, recall(progress.out, past.tokens, at_accepted(hidden, accepted)), kv
 
     def recall(out: Generation, tokens: Array, hidden: Array) -> TokenState:
         places = lengths[:, None] + jnp.arange(width)

@@ -8,7 +8,6 @@ A rejected draft's keys and values lie past the sequence's length, where the nex
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -39,31 +38,7 @@ class Verdict(NamedTuple):
     tokens: Int[Array, "seqs k+1"]  # the first `accepted + 1` are the sequence's next
     accepted: Int[Array, " seqs"]
     logits: Float[Array, "seqs k+1 vocab"]
-    hidden: Float[Array, "seqs *rows hidden"]  # the output that chose the last of those, or all
-
-
-def speculate(
-    model: Model,
-    assistant: Model | None,
-    cache: Cache,
-    tables: dict[str, Int[Array, "seqs _width"]],
-    state: TokenState,
-    room: Int[Array, " seqs"],
-    sampling: Sampling,
-    *,
-    k: int,
-    backend: Backend,
-    process: tuple[Bool[Array, ""], Callable[[Array, Array], Array]] | None = None,
-    lora_ids: Int[Array, " seqs"] | None = None,
-) -> tuple[Verdict, Cache]:
-    """Computes at most `room` tokens of each sequence. No assistant means n-grams.
-
-    `process` is as for `sample`, but its function takes the drafts before the logits.
-    """
-    drafts = draft(model, assistant, cache, tables, state, room, k=k, backend=backend)
-    given = model, cache, tables, state, room, drafts, sampling
-    verdict, cache = verify(*given, backend=backend, process=process, lora_ids=lora_ids)
-    return verdict._replace(hidden=at_accepted(verdict.hidden, verdict.accepted)), cache
+    hidden: Float[Array, "seqs k+1 hidden"]  # the output that chose each token
 
 
 def draft(
@@ -77,6 +52,7 @@ def draft(
     k: int,
     backend: Backend,
 ) -> Int[Array, "seqs k"]:
+    """No assistant means n-grams."""
     if assistant is None:
         return jax.vmap(look_up, (0, 0, None))(state.tokens, state.lengths, k)
     drafter: Any = assistant.decoder
@@ -94,10 +70,10 @@ def verify(
     sampling: Sampling,
     *,
     backend: Backend,
-    process: tuple[Bool[Array, ""], Callable[[Array, Array], Array]] | None,
-    lora_ids: Int[Array, " seqs"] | None,
+    process: tuple[Bool[Array, ""], Callable[[Array], Array]] | None = None,
+    lora_ids: Int[Array, " seqs"] | None = None,
 ) -> tuple[Verdict, Cache]:
-    """As `speculate` with these drafts, but with the hidden state of every row."""
+    """Computes at most `room` tokens of each sequence. `process` is as for `sample`."""
     k = drafts.shape[1]
     counts = jnp.clip(room, 0, k + 1)
     queries = jnp.concatenate([state.newest[:, None], drafts], axis=1)
@@ -110,8 +86,7 @@ def verify(
 
     positions = state.lengths[:, None] + 1 + jnp.arange(k + 1)
     by_row = jax.tree.map(lambda x: jnp.repeat(x, k + 1, axis=0), sampling)
-    with_drafts = process and (process[0], partial(process[1], drafts))
-    tokens = sample(logits, by_row, positions.ravel(), with_drafts).reshape(queries.shape)
+    tokens = sample(logits, by_row, positions.ravel(), process).reshape(queries.shape)
     logits = logits.reshape(*queries.shape, -1)
     accepted = jnp.minimum(num_accepted(drafts, tokens), jnp.maximum(counts - 1, 0))
     return Verdict(tokens, accepted, logits, hidden), cache

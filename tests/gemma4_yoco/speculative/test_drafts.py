@@ -1,7 +1,6 @@
 import json
 from collections import Counter
 from dataclasses import replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -294,6 +293,11 @@ def test_a_step_with_a_published_assistant_lowers_for_cuda(size):
     cache = jax.eval_shape(lambda: Cache.zeros(geometry, dict.fromkeys(tables, 256)))
     hidden = jnp.zeros((1, model.config.hidden_size), "bfloat16")
     past = verify.TokenState(np.zeros((1, 4096), np.int32), ints, hidden)
-    step = jax.jit(partial(verify.speculate, k=4, backend=Backend.MOSAIC))
-    traced = step.trace(model, assistant, cache, tables, past, ints, Sampling.of((), 1))
+
+    @jax.jit
+    def step(model, assistant, sampling, *given):
+        drafts = verify.draft(model, assistant, *given, k=4, backend=Backend.MOSAIC)
+        return verify.verify(model, *given, drafts, sampling, backend=Backend.MOSAIC)
+
+    traced = step.trace(model, assistant, Sampling.of((), 1), cache, tables, past, ints)
     assert "@mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
