@@ -14,13 +14,12 @@ from jaxtyping import Array, Float
 
 from gemma4_yoco.engine import step_fns
 from gemma4_yoco.engine.batching import Placement
-from gemma4_yoco.engine.programs import Executables, Pipeline, Values
+from gemma4_yoco.engine.programs import Pipeline, Values
 from gemma4_yoco.media.config import TowerConfig
 from gemma4_yoco.media.item import Item
 from gemma4_yoco.models.model import Model
 from gemma4_yoco.models.towers.tower import Tower, TowerBatch, batches, full_batch
 from gemma4_yoco.runtime import sharding
-from pallas_kernels import Backend
 
 
 class Encoder:
@@ -30,10 +29,9 @@ class Encoder:
         place: Callable[[Any], Any],
         model: Model,
         step_tokens: int,
-        backend: Backend,
     ) -> None:
         """`place` commits arrays to the device of `model`."""
-        self._load, self._place, self._backend = load, place, backend
+        self._load, self._place = load, place
         self._mesh, self._dtype = model.mesh, model.dtype
         self._shape = step_tokens, model.config.hidden_size
         self._towers: dict[TowerConfig, Tower] = {}
@@ -44,10 +42,11 @@ class Encoder:
         """A row for each of a step's tokens. Those of text hold anything."""
         return self._place(sharding.create(self._mesh, lambda: jnp.zeros(self._shape, self._dtype)))
 
-    def run(self, placements: list[Placement], executables: Executables) -> None:
+    def run(self, placements: list[Placement], launch: Callable[[Values], Values]) -> None:
+        """`launch` runs the program `encode`."""
         for items in batches({each.item.digest: each.item for each in placements}.values()):
             values = self._inputs(items, placements)
-            self.soft_tokens = executables.run(step_fns.encode, values)["soft_tokens"]
+            self.soft_tokens = launch(values)["soft_tokens"]
             self.items_encoded += len(items)
 
     def pipelines(self, items: Iterable[Item]) -> Iterator[Pipeline]:
@@ -65,4 +64,4 @@ class Encoder:
             if item.digest in firsts:
                 sources[start : start + len(tokens)] = firsts[item.digest] + np.array(tokens)
         arrays = {"soft_tokens": self.soft_tokens, "items": batch, "sources": sources}
-        return arrays | {"tower": self._towers[config], "backend": self._backend}
+        return arrays | {"tower": self._towers[config]}

@@ -60,7 +60,6 @@ class ModelRunner:
         self.model, self.limits, self.fast_prefill = model, limits, fast_prefill
         self._geometry, self._place = geometry, model.mesh or model.weights[0].sharding
         self.assistant, self._adapters = self._placed((assistant, adapters))
-        self._backend = backend
         self._constants = {
             "model": with_adapters(model, self._adapters),
             "assistant": self.assistant,
@@ -79,12 +78,11 @@ class ModelRunner:
 
     def add_towers(self, load: Callable[[TowerConfig], Tower], pad_id: int) -> None:
         """`load` is called when a prompt first needs a tower."""
-        tokens = self.limits.max_batch_tokens
-        self.encoder = Encoder(load, self._placed, self.model, tokens, self._backend)
+        self.encoder = Encoder(load, self._placed, self.model, self.limits.max_batch_tokens)
         self._constants["pad_id"] = pad_id
 
     def encode(self, step: Step) -> None:
-        self.encoder.run(step.placements, self.executables)
+        self.encoder.run(step.placements, lambda values: self.run([step_fns.encode], values))
 
     def hidden_programs(self, shape: StepShape) -> list[Program]:
         """From a step's `inputs` to the "states" of its rows, if it has any."""
