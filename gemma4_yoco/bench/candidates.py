@@ -30,10 +30,11 @@ class Candidate:
     precompile: Callable[[list[Call]], None] = lambda calls: None  # compiles for them all at once
 
 
-def ours(llm: LLM, layout: str, fast_prefill: bool, decodes: bool = True) -> Candidate:
-    def greedy(tokens: int) -> SamplingParams:
-        return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
+def greedy(tokens: int) -> SamplingParams:
+    return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
 
+
+def ours(llm: LLM, layout: str, fast_prefill: bool, decodes: bool = True) -> Candidate:
     def generate(prompts: Prompts, tokens: int) -> Any:
         return llm.generate(prompts, greedy(tokens))
 

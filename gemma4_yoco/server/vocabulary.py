@@ -104,7 +104,7 @@ class TokenTable:
 
     def _spelling(self, token_id: int) -> str:
         """A token's text or, for part of a character, its bytes as OpenAI writes them."""
-        raw = self._tokens.decode_bytes([token_id])
+        raw = self.bytes_of(token_id)
         try:
             return raw.decode()
         except UnicodeDecodeError:

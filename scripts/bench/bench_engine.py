@@ -20,7 +20,8 @@ from kernel_work import Work, decode
 from scipy.optimize import brentq
 from targets import Results, Section, Target, parser_for, run
 
-from gemma4_yoco import LLM, SamplingParams, generate
+from gemma4_yoco import LLM, generate
+from gemma4_yoco.bench.candidates import greedy
 from gemma4_yoco.bench.latency import Timing, summarise
 from gemma4_yoco.bench.timing import interleaved_medians
 from gemma4_yoco.checkpoint import open_checkpoint
@@ -54,10 +55,6 @@ TINY = Sizes("random:tiny", "random:tiny-assistant", 4, 48, 16, 2, 16, 128, 2**2
 def sizes_of(args: argparse.Namespace) -> Sizes:
     sizes = TINY if args.tiny else Sizes()
     return sizes._replace(assistant=args.draft or sizes.assistant)
-
-
-def greedy(tokens: int) -> SamplingParams:
-    return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
 
 
 def prompts_for(llm: LLM, count: int, length: int) -> np.ndarray:

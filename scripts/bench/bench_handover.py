@@ -22,7 +22,8 @@ import jax
 import numpy as np
 from soak import metrics
 
-from gemma4_yoco import LLM, SamplingParams
+from gemma4_yoco import LLM
+from gemma4_yoco.bench.candidates import greedy
 from gemma4_yoco.bench.client import Client
 from gemma4_yoco.engine.config import EngineArgs, Role, resolve
 from gemma4_yoco.engine.generation import GenerateTask
@@ -56,10 +57,6 @@ TINY = Sizes("random:tiny", (64, 256), 2, 4, 1)
 
 def say(text: str) -> None:
     print(f"[{time.monotonic() - START:5.1f} s] {text}", flush=True)
-
-
-def greedy(tokens: int) -> SamplingParams:
-    return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
 
 
 class Worker:

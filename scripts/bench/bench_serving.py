@@ -29,7 +29,8 @@ import numpy as np
 import soak
 from targets import Target
 
-from gemma4_yoco import LLM, SamplingParams
+from gemma4_yoco import LLM
+from gemma4_yoco.bench.candidates import greedy
 from gemma4_yoco.bench.client import Client, RequestError
 from gemma4_yoco.engine.async_engine import AsyncEngine, Request, Token
 from gemma4_yoco.engine.batching import Packer, StepShape
@@ -100,7 +101,7 @@ def serve(args: argparse.Namespace, sizes: Sizes, cache: str, parent: Connection
                     parent.send(waits.pop())
                     continue
                 prompts, tokens = asked
-                params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
+                params = greedy(tokens)
                 start = time.perf_counter()
                 llm.generate(prompts, params)
                 parent.send(time.perf_counter() - start)
