@@ -58,6 +58,9 @@ def event(value: Json, name: str | None = None) -> bytes:
 
 def _to_json(value: Json) -> bytes:
     """In ASCII, because some clients split lines at U+2028 and its kin too."""
-    if (data := to_json(value)).isascii():  # the standard library takes five times as long
+    data = to_json(value)  # the standard library takes five times as long
+    if b"NaN" in data or b"Infinity" in data:  # which JSON allows only as text
+        json.dumps(value, allow_nan=False)
+    if data.isascii():
         return data
     return _NOT_ASCII.sub(lambda run: json.dumps(run[0].decode())[1:-1].encode(), data)

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from gemma4_yoco.engine.async_engine import Token
-from gemma4_yoco.server import dispatch
+from gemma4_yoco.server import dispatch, exchange
 from gemma4_yoco.server.job import Job
 from tests.gemma4_yoco.server.scripted import eventually
 
@@ -37,6 +37,13 @@ def test_an_event_from_a_template_is_the_one_that_would_be_encoded(server, field
     quick = events()
     monkeypatch.setattr(Job, "is_plain", lambda *_: False)
     assert quick == events() and len(quick) > 20 and all(map(str.isascii, quick))
+
+
+@pytest.mark.parametrize("name", ["NaN", "Infinity", "-Infinity"])
+def test_an_event_is_refused_for_a_number_that_json_lacks_but_not_for_its_name(name):
+    with pytest.raises(ValueError, match="not JSON compliant"):
+        exchange.event({"logprob": float(name)})
+    assert exchange.event({"text": name}) == f'data: {{"text":"{name}"}}\n\n'.encode()
 
 
 def test_tokens_that_have_arrived_share_a_write_and_none_is_held_back(serve):
