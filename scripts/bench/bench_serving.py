@@ -154,7 +154,7 @@ def compile_few(sizes: Sizes) -> None:
 
     def fewer(packer: Packer) -> list[list[StepShape]]:
         common, decodes, prompts, _ = groups_of(packer)
-        return [common, list(filter(is_timed, decodes + prompts))]
+        return [common, *(list(filter(is_timed, group)) for group in (decodes, prompts))]
 
     Packer.shapes_by_need = fewer  # type: ignore[method-assign, assignment]
 
