@@ -40,7 +40,8 @@ def scatter_pages(pool: Pool, ids: PageIds, pages: Pages) -> Pool:
 
 def move_pages(pool: Pool, sources: PageIds, targets: PageIds) -> Pool:
     """Copies pages within a pool. All are read before any is written, so the lists may overlap."""
-    return scatter_pages(pool, targets, gather_pages(pool, sources))
+    # On a GPU, XLA would fuse the two, and then copy the whole pool to read from.
+    return scatter_pages(pool, targets, jax.lax.optimization_barrier(gather_pages(pool, sources)))
 
 
 def convert_layout(cache: Cache, layout: Layout | str) -> Cache:

@@ -95,6 +95,8 @@ def compiler_options(concurrent: bool = False) -> dict[str, Any]:
         "xla_gpu_autotune_level": 0,
         # Loops and branches stay inside the CUDA graph, and never wait for the host.
         "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
+        # A loop counts as one kernel, so a program that is little more than a loop would get none.
+        "xla_gpu_graph_min_graph_size": 1,
         # A kernel that is fused with a slice of its operand would end the graph.
         "xla_gpu_enable_dynamic_slice_fusion": False,
         # This pass counts a pool again for each kernel that writes it in place. With a large pool

@@ -97,6 +97,15 @@ def test_fp8_pages_and_state_slots_move_whole_and_bit_for_bit(layout, name):
     assert compiled.memory_analysis().temp_size_in_bytes < big.nbytes / 100
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_dtype", [None, "fp8"])
+def test_a_gpu_moves_pages_with_no_copy_of_the_pool(layout, kv_dtype):
+    geometry = Geometry((GROUP,), layout, kv_dtype=kv_dtype)
+    big = jax.eval_shape(lambda: Cache.zeros(geometry, {"kv": 4096}))["kv"]
+    compiled = jax.jit(move_pages, donate_argnums=0).lower(big, np.r_[0], np.r_[1]).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < big.nbytes / 100
+
+
 def test_fp8_pages_without_their_scales_are_refused(layout):
     pool = Cache.zeros(Geometry((GROUP,), layout, kv_dtype="fp8"), {"kv": PAGES})["kv"]
     with pytest.raises(LayoutError, match="with float32"):
