@@ -2,12 +2,14 @@
 
 Every setting is an array, so one program serves them all. Nothing sorts the vocabulary: top-k and
 top-p each come down to a cutoff on the logits. For a small top-k, as Gemma's, it is read off a
-sorted shortlist. Otherwise a search over the whole vocabulary finds it exactly.
+sorted shortlist, which is then all that the draw looks at. Otherwise a search over the whole
+vocabulary finds it exactly.
 """
 
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -86,7 +88,18 @@ def sample(
 
     def draw() -> Int32[Array, " seqs"]:
         own = allowed(lax.cond(*process, lambda x: x, logits) if process else logits)
-        return jax.vmap(_draw)(own, _cutoffs(own, sampling), sampling, positions)
+        best, ids = top_k(own, _SHORTLIST)
+        in_list = jax.vmap(_is_in_shortlist)(own, best, sampling).all()
+
+        def from_list() -> Int32[Array, " seqs"]:
+            cutoffs = jax.vmap(_cutoff_in_shortlist)(best, best, sampling)
+            return each_row(best, ids, cutoffs, sampling, positions)
+
+        def from_all() -> Int32[Array, " seqs"]:
+            return each_row(own, None, _cutoffs(own, best, sampling), sampling, positions)
+
+        each_row = jax.vmap(partial(_draw, logits.shape[1]))
+        return lax.cond(in_list, from_list, from_all)
 
     draws = sampling.temperature.any() | (process[0] if process else False)
     return lax.cond(draws, draw, lambda: greedy(allowed(logits)))
@@ -109,7 +122,9 @@ def top_k(logits: Logits, k: int) -> tuple[Float32[Array, "seqs k"], Int32[Array
 
 
 def _draw(
-    logits: Float32[Array, " vocab"],
+    vocab: int,
+    logits: Float32[Array, " n"],
+    ids: Int32[Array, " n"] | None,  # None for the whole vocabulary
     cutoff: UInt32[Array, ""],
     row: Sampling,
     position: Int32[Array, ""],
@@ -117,10 +132,29 @@ def _draw(
     scaled = _scaled(logits, logits.max(), row)
     key = jax.random.fold_in(jax.random.wrap_key_data(row.seed, impl="threefry2x32"), position)
     # The default noise ends near 16, which would never draw a token rarer than about 1e-8.
-    noise = jax.random.gumbel(key, logits.shape, jnp.float32, mode="high")
+    noise = jax.random.gumbel(key, (vocab,), jnp.float32, mode="high")
+    noise = noise if ids is None else noise[ids]  # on a GPU, XLA then computes no other
     kept = (_ordered_bits(logits) >= cutoff) & (jnp.exp(scaled) >= row.min_p)
     perturbed = jnp.where(kept, scaled + noise, -jnp.inf)
-    return lax.argmax(jnp.where(_is_greedy(row), logits, perturbed), 0, jnp.int32)
+    place = lax.argmax(jnp.where(_is_greedy(row), logits, perturbed), 0, jnp.int32)
+    return place if ids is None else ids[place]
+
+
+def _has_small_top_k(sampling: Sampling) -> Bool[Array, "*seqs"]:
+    return (sampling.top_k > 0) & (sampling.top_k <= _SHORTLIST)
+
+
+def _kth(best: Float32[Array, " shortlist"], row: Sampling) -> Float32[Array, ""]:
+    return best[jnp.clip(row.top_k, 1, len(best)) - 1]
+
+
+def _is_in_shortlist(
+    logits: Float32[Array, " vocab"], best: Float32[Array, " shortlist"], row: Sampling
+) -> Bool[Array, ""]:
+    """Whether no other token can be drawn, not even by a tie with the kth."""
+    kth = _kth(best, row)
+    is_whole = ((logits >= kth).sum(dtype=jnp.int32) <= len(best)) | (kth == -jnp.inf)
+    return _is_greedy(row) | (_has_small_top_k(row) & is_whole)
 
 
 def _is_greedy(sampling: Sampling) -> Bool[Array, "*seqs"]:
@@ -132,20 +166,22 @@ def _scaled(logits: Float32[Array, " n"], highest: Array, row: Sampling) -> Floa
     return (logits - highest) / jnp.where(_is_greedy(row), 1, row.temperature)
 
 
-def _cutoffs(logits: Logits, sampling: Sampling) -> UInt32[Array, " seqs"]:
+def _cutoffs(
+    logits: Logits, best: Float32[Array, "seqs shortlist"], sampling: Sampling
+) -> UInt32[Array, " seqs"]:
     """The `_ordered_bits` of each row's lowest logit that passes top-k and then top-p.
 
     Tokens with equal logits pass or fail together. A row's own settings choose its method.
     """
     filtered = ~_is_greedy(sampling) & ((sampling.top_k > 0) | (sampling.top_p < 1))
-    short = (sampling.top_k > 0) & (sampling.top_k <= _SHORTLIST)
+    short = _has_small_top_k(sampling)
     none = jnp.zeros(len(logits), jnp.uint32)
 
     def where(rows: Bool[Array, " seqs"], method: Callable[[], Array]) -> UInt32[Array, " seqs"]:
         return jnp.where(rows, lax.cond(rows.any(), method, lambda: none), none)
 
     def listed() -> UInt32[Array, " seqs"]:
-        return jax.vmap(_cutoff_in_shortlist)(logits, top_k(logits, _SHORTLIST)[0], sampling)
+        return jax.vmap(_cutoff_in_shortlist)(logits, best, sampling)
 
     def searched() -> UInt32[Array, " seqs"]:
         return jax.vmap(_cutoff_by_search)(logits, sampling)
@@ -156,7 +192,7 @@ def _cutoffs(logits: Logits, sampling: Sampling) -> UInt32[Array, " seqs"]:
 def _cutoff_in_shortlist(
     logits: Float32[Array, " vocab"], best: Float32[Array, " shortlist"], row: Sampling
 ) -> UInt32[Array, ""]:
-    kth = best[jnp.clip(row.top_k, 1, len(best)) - 1]
+    kth = _kth(best, row)
     odds = jnp.exp(_scaled(jnp.append(best, kth), best[0], row))
     # Ties with the kth logit count towards top-p's total, and may lie beyond the shortlist.
     total = odds[:-1].sum(where=best > kth) + odds[-1] * (logits == kth).sum(dtype=jnp.int32)

@@ -60,7 +60,8 @@ def test_the_cutoffs_keep_exactly_what_sorting_keeps():
     ]
     sampling = Sampling.of(rows, len(rows))
     odds = np.exp((logits - logits.max(axis=1, keepdims=True)) / sampling.temperature[:, None])
-    kept = _ordered_bits(logits) >= jax.jit(_cutoffs)(logits, sampling)[:, None]
+    cutoffs = jax.jit(lambda x: _cutoffs(x, top_k(x, 64)[0], sampling))(logits)
+    kept = _ordered_bits(logits) >= cutoffs[:, None]
     kept &= np.isfinite(logits) & (odds >= sampling.min_p[:, None])
     expected = [distribution(row, p) > 0 for row, p in zip(logits, rows, strict=True)]
     np.testing.assert_array_equal(kept, expected)
@@ -108,6 +109,14 @@ def test_a_draw_does_not_depend_on_the_rest_of_the_batch():
     together = jitted(logits, Sampling.of(rows, 6), positions)
     for i, row in enumerate(rows):
         assert jitted(logits[[i]], Sampling.of([row], 1), positions[[i]])[0] == together[i]
+
+
+def test_ties_with_the_kth_are_drawn_from_beyond_the_shortlist():
+    logits = np.zeros((6, 500), np.float32)
+    few, every = (Sampling.of([params(top_k=k)] * 6, 6) for k in (5, 0))
+    tokens = jitted(logits, few, np.arange(6))
+    np.testing.assert_array_equal(tokens, jitted(logits, every, np.arange(6)))
+    assert tokens.max() >= 64
 
 
 def test_both_halves_of_a_seed_count_and_no_seed_is_fresh_each_time(logits):
