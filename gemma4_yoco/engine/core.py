@@ -25,7 +25,6 @@ from gemma4_yoco.engine.scheduler import Scheduler
 from gemma4_yoco.engine.sequence import Sequence
 from gemma4_yoco.errors import InputError
 from gemma4_yoco.media.item import MediaSpan
-from gemma4_yoco.models.towers.tower import padded_length
 from kv_layout import Geometry
 
 _PREVIEW_STEPS = 256
@@ -153,7 +152,7 @@ class Engine:
         if scored and self._for_scores:
             self.add_shapes(self._for_scores, task)
             self._for_scores = []
-        items = {(span.item.tower, padded_length(span.item)): span.item for span in media}
+        items = {(span.item.tower, len(span.item.padded)): span.item for span in media}
         needs = {*items, (task.kind, scored)}
         if not items or needs <= self._prepared:
             return

@@ -46,6 +46,7 @@ class Encoder:
         """`launch` runs the program `encode`."""
         for items in batches({each.item.digest: each.item for each in placements}.values()):
             values = self._inputs(items, placements)
+            del self.soft_tokens  # donated, so an interrupted launch leaves them to be made anew
             self.soft_tokens = launch(values)["soft_tokens"]
             self.items_encoded += len(items)
 
@@ -59,7 +60,7 @@ class Encoder:
         if (config := items[0].tower) not in self._towers:
             self._towers[config] = self._place(self._load(config))
         batch, sources = TowerBatch.of(items), np.full(self._shape[0], -1, np.int32)
-        firsts = {item.digest: i * batch.rows.shape[1] for i, item in enumerate(items)}
+        firsts = {item.digest: i * len(item.padded) for i, item in enumerate(items)}
         for item, tokens, start in placements:
             if item.digest in firsts:
                 sources[start : start + len(tokens)] = firsts[item.digest] + np.array(tokens)

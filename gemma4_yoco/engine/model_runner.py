@@ -82,7 +82,10 @@ class ModelRunner:
         self._constants["pad_id"] = pad_id
 
     def encode(self, step: Step) -> None:
-        self.encoder.run(step.placements, lambda values: self.run([step_fns.encode], values))
+        def launch(values: Values) -> Values:
+            return self.executables.run(step_fns.encode, self._constants | values)
+
+        self.encoder.run(step.placements, launch)
 
     def hidden_programs(self, shape: StepShape) -> list[Program]:
         """From a step's `inputs` to the "states" of its rows, if it has any."""

@@ -79,7 +79,7 @@ def fill_slot(
     }
 
 
-@program()
+@program(donates=("soft_tokens",))
 def encode(
     tower: Tower,
     soft_tokens: Hidden,

@@ -12,7 +12,6 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32, Shaped
 
 from gemma4_yoco.media.config import (
-    IMAGE_BUDGETS,
     ConformerConfig,
     PixelsConfig,
     SamplesConfig,
@@ -35,17 +34,14 @@ _BATCH_TOKENS, _BATCH_ITEMS = 1120, 8  # so many tokens of the ViT fill a GPU
 
 
 class TowerBatch(NamedTuple):
-    rows: Shaped[np.ndarray, "items tokens width"]
+    rows: tuple[Shaped[np.ndarray, "tokens width"], ...]  # the device stacks them sooner
     lengths: Int32[np.ndarray, " items"]
     extents: Int32[np.ndarray, " items"]
 
     @classmethod
     def of(cls, items: Sequence[Item]) -> Self:
-        first = items[0]
-        rows = np.zeros((len(items), padded_length(first), first.rows.shape[1]), first.rows.dtype)
-        for own, item in zip(rows, items, strict=True):
-            own[: len(item)] = item.rows
-        return cls(rows, *np.array([[len(i) for i in items], [i.extent for i in items]], np.int32))
+        sizes = np.array([[len(i) for i in items], [i.extent for i in items]], np.int32)
+        return cls(tuple(item.padded for item in items), *sizes)
 
 
 @jax.tree_util.register_dataclass
@@ -57,7 +53,7 @@ class Tower:
     def __call__(self, batch: TowerBatch, *, backend: Backend) -> Float[Array, "items tokens text"]:
         """Each item's soft tokens. The rows past its length hold anything."""
         modules = jax.tree.unflatten(_abstract(self.config)[1], self.weights)
-        return modules(*map(jnp.asarray, batch), backend)
+        return modules(jnp.stack(batch.rows), *map(jnp.asarray, batch[1:]), backend)
 
 
 def tower_specs(config: TowerConfig) -> list[WeightSpec]:
@@ -68,21 +64,16 @@ def tower_bytes(config: TowerConfig, dtype: DTypeLike) -> int:
     return sum(spec.nbytes(dtype) for spec in tower_specs(config))
 
 
-def padded_length(item: Item) -> int:
-    """Clips are padded to the images' sizes too."""
-    return next(size for size in IMAGE_BUDGETS if size >= len(item))
-
-
 def full_batch(item: Item) -> int:
     """How many items like this one run together."""
-    return min(_BATCH_TOKENS // padded_length(item), _BATCH_ITEMS)
+    return min(_BATCH_TOKENS // len(item.padded), _BATCH_ITEMS)
 
 
 def batches(items: Iterable[Item]) -> Iterator[list[Item]]:
     """Full batches of like items, and then the rest alone. So each length has two shapes."""
     alike: dict[tuple[TowerConfig, int], list[Item]] = {}
     for item in items:
-        alike.setdefault((item.tower, padded_length(item)), []).append(item)
+        alike.setdefault((item.tower, len(item.padded)), []).append(item)
     for group in alike.values():
         size = full_batch(group[0])
         whole = len(group) // size * size

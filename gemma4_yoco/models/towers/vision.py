@@ -110,13 +110,15 @@ class ViTLayer(nnx.Module):
         self.mlp_out = RMSNorm(f"{name}.post_feedforward_layernorm", hidden, eps)
 
     def __call__(self, hidden: Patches, context: _Context) -> Patches:
-        x, dtype = self.attention_in(hidden), self.q_norm[...].dtype
+        dtype = self.q_norm[...].dtype
+        # Stored once, or XLA would compute a norm again for each matmul that clips it.
+        x = lax.optimization_barrier(self.attention_in(hidden).astype(dtype))
         q, k, v = (f(x).reshape(*x.shape[:2], self.heads, -1) for f in (self.q, self.k, self.v))
         q = _rotate(rms_norm(q, self.q_norm[...], self.eps), context).astype(dtype)
         k = _rotate(rms_norm(k, self.k_norm[...], self.eps), context).astype(dtype)
         attended = _attend(q, k, rms_norm(v, None, self.eps).astype(dtype), context)
         hidden += self.attention_out(self.out(lax.collapse(attended, 2)))
-        x = self.mlp_in(hidden)
+        x = lax.optimization_barrier(self.mlp_in(hidden).astype(dtype))
         return hidden + self.mlp_out(self.down(geglu(self.gate(x), self.up(x))))
 
 
