@@ -26,7 +26,7 @@ from kv_layout.pages import Pages
 
 _LARGE_BYTES = 32 * 2**20  # each block costs both hosts a launch
 _LARGE_PAGES = 128
-_SMALL_PER_LARGE = 8  # what is left over goes in small blocks, so that little padding is sent
+_SMALL_PER_LARGE = 8  # under half a block goes in small ones, so that little padding is sent
 
 
 class Block(NamedTuple):
@@ -59,7 +59,7 @@ class Blocks:
         for name, (small, large) in self._sizes.items():
             left = tuple(keys[name])
             while left:
-                size = large if len(left) > large - small else small
+                size = large if 2 * len(left) > large else small
                 yield Block(name, left[:size])
                 left = left[size:]
 
