@@ -81,7 +81,8 @@ class Ring(NamedTuple):
                 for item in range(kind, kind + self.batch):
                     ampere.widen_fp8(self._buffer(step, item), self.warpgroups)
             ampere.synchronize()
-            self._load(step, kind + slots - self.batch)
+        if kind % self.batch == self.batch - 1:  # so that the scores hide the page table's latency
+            self._load(step, kind + 1 + slots - 2 * self.batch)
         return self._buffer(step, kind)
 
     def drain(self) -> None:
