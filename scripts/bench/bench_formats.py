@@ -2,7 +2,8 @@
 
 Every program has a process of its own, and all compile side by side, from shapes alone. Then each
 takes the GPU in turn, makes up its weights, and is timed. Decode is a jitted loop of greedy steps
-at 1,024 tokens of context. The rows under a cap load and run a whole `LLM`, while the rest compile.
+at 1,024 tokens of context, less a loop of one. The rows under a cap load and run a whole `LLM`,
+while the rest compile.
 """
 
 import argparse
@@ -67,7 +68,7 @@ def name_of(size: str, args: argparse.Namespace) -> str:
 
 
 def program_of(work: Work, args: argparse.Namespace) -> tuple[Any, Any, Any, int]:
-    """A jitted function of the model and a cache, the shapes of those, and its number of steps."""
+    """A jitted function of a model, a cache and a count of steps; their shapes; the most steps."""
     import jax
     import jax.numpy as jnp
 
@@ -81,12 +82,12 @@ def program_of(work: Work, args: argparse.Namespace) -> tuple[Any, Any, Any, int
 
     checkpoint = open_checkpoint(name_of(work.size, args), **FORMATS[work.format])
     decoder = jax.tree.map(lambda spec: spec.struct("bfloat16"), abstract_model(checkpoint.config))
-    prompt, context, steps = (64, 16, 2) if args.tiny else (8192, 1024, 32)
+    prompt, context, steps = (64, 16, 2) if args.tiny else (8192, 1024, 33)
     geometry = Geometry(checkpoint.config.cache_groups)
     sizes = (work.batch, context + steps, 1) if work.batch else (1, prompt, prompt)
     shape = static_cache.CacheShape(geometry, Backend(args.attention), *sizes)
 
-    def first_token(model: Model, cache: Any) -> tuple[Any, Any]:
+    def first_token(model: Model, cache: Any, _: Any) -> tuple[Any, Any]:
         tokens = jnp.arange(prompt)[None] * 7919 % checkpoint.config.vocab_size
         cache = type(cache)(cache.kv, jnp.zeros_like(cache.lengths), shape)
         logits, _, cache = static_cache.prefill(
@@ -94,14 +95,14 @@ def program_of(work: Work, args: argparse.Namespace) -> tuple[Any, Any, Any, int
         )
         return logits, cache
 
-    def decode(model: Model, cache: Any) -> tuple[Any, Any]:
+    def decode(model: Model, cache: Any, count: Any) -> tuple[Any, Any]:
         def step(_: int, carry: tuple[Any, Any]) -> tuple[Any, Any]:
             tokens = carry[0].argmax(axis=1)
             return static_cache.decode(model, carry[1], tokens, jnp.ones(work.batch, bool))
 
         cache = type(cache)(cache.kv, jnp.full_like(cache.lengths, context), shape)
         return jax.lax.fori_loop(
-            0, steps, step, (jnp.eye(work.batch, decoder.config.vocab_size), cache)
+            0, count, step, (jnp.eye(work.batch, decoder.config.vocab_size), cache)
         )
 
     function = jax.jit(
@@ -140,20 +141,32 @@ def timed(work: Work, args: argparse.Namespace, parent: Connection) -> float:
     device.start(0.95)  # 31B in bfloat16 takes more of an H100 than JAX's own share
     function, *shapes, steps = program_of(work, args)
     if args.lower:
-        function.trace(*shapes).lower(lowering_platforms=("cuda",))
+        function.trace(*shapes, steps).lower(lowering_platforms=("cuda",))
         return math.nan
-    compiled = function.lower(*shapes).compile()
+    compiled = function.lower(*shapes, steps).compile()
     fillers = jax.tree.map(lambda x: filler(x.shape, x.dtype), shapes)
     parent.send(None)
     parent.recv()
-    (model, cache), laps = jax.tree.map(lambda fill: fill(), fillers), []
-    for _ in range(4):
+    return seconds_of(compiled, *jax.tree.map(lambda fill: fill(), fillers), steps)
+
+
+def seconds_of(compiled: Any, model: Any, cache: Any, steps: int) -> float:
+    import jax
+
+    def lap(count: int) -> float:
+        nonlocal cache
         start = time.perf_counter()
-        logits, cache = jax.block_until_ready(compiled(model, cache))
-        laps.append((time.perf_counter() - start) / steps)
-    if not math.isfinite(float(jax.device_get(logits).sum())):
-        raise RuntimeError("the logits are not finite")
-    return statistics.median(laps[1:])
+        logits, cache = jax.block_until_ready(compiled(model, cache, count))
+        seconds = time.perf_counter() - start
+        if not math.isfinite(jax.device_get(logits).sum()):
+            raise RuntimeError("the logits are not finite")
+        time.sleep(min(2 * seconds, 0.1))  # for a GPU at its power limit
+        return seconds
+
+    lap(1), lap(1)
+    one = statistics.median(lap(1) for _ in range(3))
+    many = statistics.median(lap(steps) for _ in range(3)) if steps > 1 else 0
+    return (many - one) / (steps - 1) if many else one
 
 
 def capped(row: Capped, args: argparse.Namespace, _: Connection) -> float:
