@@ -31,16 +31,23 @@ def _w8a8(
     weight = w8a8.weight
     if x.dtype == jnp.float32 and not w8a8.in_float32:
         return _matmul_in_blocks(x, weight, dtype)
-    values, scales = quantize(x)
+    return rounded_matmul(quantize(x), weight, x.dtype, dtype)
+
+
+def rounded_matmul(
+    x: FP8, weight: FP8, wide: DTypeLike, dtype: DTypeLike
+) -> Float[Array, "rows outputs"]:
+    """Of rows that are FP8 too. Without FP8 tensor cores, both sides are made `wide`."""
+    values, scales = x
 
     def widened() -> Array:
-        return _matmul_in_blocks(values.astype(x.dtype), weight, jnp.float32)
+        return _matmul_in_blocks(values.astype(wide), weight, jnp.float32)
 
     def in_fp8() -> Array:  # cuBLAS runs it on the FP8 tensor cores, where the card has them
         sums = jnp.einsum("ri,oi->ro", values, weight.values, preferred_element_type=dtype)
         return sums * weight.scales
 
-    many = len(x) >= W8A8_ROWS
+    many = len(values) >= W8A8_ROWS
     out = lax.platform_dependent(cuda=in_fp8, default=widened) if many else widened()
     return (out * scales[:, None]).astype(dtype)
 

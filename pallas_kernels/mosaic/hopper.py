@@ -5,7 +5,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from pallas_kernels.mosaic.common import Ref
+from pallas_kernels.mosaic.common import Ref, store_small
 
 MAX_COPY_WIDTH = 256  # TMA's limit on each side of a box
 
@@ -24,8 +24,12 @@ def matmul(a: Ref | Array, b: Ref, plus: Array | None = None) -> Array:
 
 def store_transposed(ref: Ref, x: Array) -> None:
     """Stores an accumulator's transpose to shared memory, ready for a copy or another wgmma."""
-    x = plgpu.layout_cast(x.astype(ref.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
-    ref.transpose((1, 0))[...] = x
+    if ref.dtype.itemsize == 1:  # the lanes trade registers of 16 bits or more
+        x = plgpu.layout_cast(x, plgpu.Layout.WGMMA_TRANSPOSED)
+        store_small(ref.transpose((1, 0)), x.astype(jnp.float32))
+    else:
+        x = plgpu.layout_cast(x.astype(ref.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+        ref.transpose((1, 0))[...] = x
     plgpu.commit_smem()
 
 

@@ -199,6 +199,15 @@ def widen_fp8_row(_: Any, buffer: Any, place: Any) -> None:
         llvm.store(values.astype(ir.BF16Type.get()).registers.item(), chunk)
 
 
+@plgpu.inline_mgpu(arg_types=(_SOURCE, _SCALAR, _SCALAR, _TARGET, _SCALAR))
+def copy_chunk(_: Any, source: Any, first: Any, wanted: Any, target: Any, place: Any) -> None:
+    """Copies a lane's 16 bytes within shared memory, or writes zeros if they are not `wanted`."""
+    words = ir.VectorType.get((4,), ir.IntegerType.get_signless(32))
+    chunk = llvm.load(words, _shared_pointer(source, first))
+    chunk = arith.select(wanted.registers.item(), chunk, mgpu.c(0, words))
+    llvm.store(chunk, _shared_pointer(target, place))
+
+
 @plgpu.inline_mgpu()
 def cp_async_commit(_: Any) -> None:
     nvvm.cp_async_commit_group()

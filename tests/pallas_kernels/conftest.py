@@ -10,7 +10,7 @@ from pallas_kernels import Backend
 from pallas_kernels.attention.sm80 import ring as sm80
 from pallas_kernels.attention.sm90 import ring as sm90
 from pallas_kernels.matmul import conversion
-from pallas_kernels.matmul.sm90 import mxfp4
+from pallas_kernels.matmul.sm90 import grouped, mxfp4
 from pallas_kernels.mosaic import ampere, common, internals
 
 
@@ -89,6 +89,12 @@ def convert_whole_arrays(stored, exponents, strip):
     return values.reshape(64, 64).astype(jnp.bfloat16)
 
 
+def write_diagonal_at_once(row, first, group, stage):
+    lines, size = stage.shape
+    own = jnp.arange(size) // group == jnp.arange(lines)[:, None]
+    stage[...] = jnp.where(own, row[pl.ds(first, size)], 0)
+
+
 def fma_of_halves(a, b, c):
     """A CPU flushes subnormals, so `a` is read from its bits, and the power of two goes to `b`."""
     a, b, c = (jnp.asarray(x, jnp.int32)[..., None].view(jnp.uint16) for x in (a, b, c))
@@ -121,6 +127,7 @@ def interpreter(monkeypatch):
     monkeypatch.setattr(conversion, "convert", convert_every_lane)
     monkeypatch.setattr(internals, "fma_bf16x2", fma_of_halves)
     monkeypatch.setattr(internals, "and_or", lambda word, mask, bits: word & mask | bits)
+    monkeypatch.setattr(grouped, "write_diagonal", write_diagonal_at_once)
     monkeypatch.setattr(mxfp4, "convert", convert_whole_arrays)
     monkeypatch.setattr(ampere, "copy_rows", copy_rows_at_once)
     monkeypatch.setattr(ampere, "copy_table", copy_table_at_once)

@@ -15,11 +15,12 @@ from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.matmul.sm90 import gated_gemm
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.types import Normed, Residual
+from pallas_kernels.quantized import FP8
 from pallas_kernels.rope import mosaic as rope_kernel
 from pallas_kernels.rope.api import rotate_and_write
 from pallas_kernels.rope.types import Rotation
 from tests.pallas_kernels.cases import LAYER, Case, assert_rows_close
-from tests.pallas_kernels.conftest import EVERY_WAY, SM80_ON_THE_GPU_TOO
+from tests.pallas_kernels.conftest import EVERY_WAY, SM80_ON_THE_GPU_TOO, ways
 from tests.pallas_kernels.weights import random_weight
 
 EPS = 0.1  # large enough to show
@@ -90,6 +91,13 @@ def test_the_matmuls_take_fp8_weights_at_any_number_of_rows(backend, normal, row
     assert_rows_close(f32(terms).sum(0), product, 4e-3)
     assert_rows_close(with_up, gelu(product[:, :64]) * product[:, 64:], 8e-3)
     assert_rows_close(with_factors, gelu(product) * f32(factors[:, 128:]), 8e-3)
+
+
+@ways("interpreter", "gpu")
+def test_one_row_keeps_all_its_bits_against_fp8_weights_at_any_magnitude(backend, normal):
+    x = (f32(normal(1, 192)) * 2.0 ** np.linspace(-22, 27, 192)).astype(jnp.bfloat16)
+    weight = FP8(np.eye(192, dtype=jnp.float8_e4m3fn), np.ones(192, np.float32))
+    np.testing.assert_array_equal(f32(run(matmul, backend, x, weight)).sum(0), f32(x))
 
 
 def test_a_gated_matmul_of_many_rows_takes_its_tiles_in_turn(backend, normal, monkeypatch):

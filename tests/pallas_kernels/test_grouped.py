@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from pallas_kernels import Backend
-from pallas_kernels.matmul import api
+from pallas_kernels.card import H100
+from pallas_kernels.matmul import api, sm90
 from pallas_kernels.matmul.api import float32_matmul, gated_matmul, matmul, normed_matmul
 from pallas_kernels.norm.types import Normed, Residual
 from pallas_kernels.quantized import W8A8, dequantize
@@ -82,14 +83,24 @@ def test_sm80_ends_a_block_that_is_not_whole_with_zeros(interpreter):
 def test_one_row_is_normed_in_the_kernel_and_its_scales_are_not_rounded(backend):
     x, weight, dense = operands("q4_0", 1, 256)
 
-    def both(x, weight, backend):
-        normed = Normed(Residual(x), x[0], EPS)
-        _, _, (gated,) = normed_matmul(normed, weight, jax.nn.gelu, backend=backend)
-        return gated, float32_matmul(x, weight, backend=backend)
+    def all_three(x, weight, backend):
+        normed = partial(normed_matmul, Normed(Residual(x), x[0], EPS), weight, backend=backend)
+        return normed()[2], normed(jax.nn.gelu)[2][0], float32_matmul(x, weight, backend=backend)
 
-    gated, logits = run(both, backend, x, weight)
-    assert_rows_close(gated, glu(f32(rms(f32(x), x).astype(x.dtype)) @ dense.T), 8e-3)
+    terms, gated, logits = run(all_three, backend, x, weight)
+    product = f32(rms(f32(x), x).astype(x.dtype)) @ dense.T
+    assert_rows_close(f32(terms).sum(0), product, 4e-3)
+    assert_rows_close(gated, glu(product), 8e-3)
     assert_rows_close(logits, f32(x) @ dense.T, 2e-5)
+
+
+@ON_HOPPER
+@pytest.mark.parametrize("rows", [1, 8])
+def test_a_gate_and_an_up_with_tiles_for_every_sm_share_a_kernel(backend, rows, monkeypatch):
+    monkeypatch.setattr(sm90, "current_card", lambda: H100._replace(sms=1))
+    x, weight, dense = operands("q4_0", rows, 128, 256)
+    out = run(gated_matmul, backend, x, weight, activation=jax.nn.gelu)
+    assert_rows_close(out, glu(f32(x) @ dense.T), 8e-3)
 
 
 def test_many_rows_convert_a_weight_once(monkeypatch):

@@ -1,19 +1,27 @@
 """Dense matmuls on Hopper: a GEMV for one row, a tiled GEMM for few, a gated GEMM for many."""
 
+import math
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from pallas_kernels.card import current_card
 from pallas_kernels.grouped import Grouped
+from pallas_kernels.matmul import xla
 from pallas_kernels.matmul.gated import glu
-from pallas_kernels.matmul.sm90 import gated_gemm, gemv, tiled_gemm
+from pallas_kernels.matmul.sm90 import activations, gated_gemm, gemv, tiled_gemm
+from pallas_kernels.matmul.sm90.fp8_row import FP8Row
 from pallas_kernels.matmul.sm90.stream import streamed
 from pallas_kernels.matmul.sm90.tuning import FEW_ROWS, MAX_ROWS
+from pallas_kernels.matmul.sm90.weights import TILE
 from pallas_kernels.matmul.types import Activation, Weight
 from pallas_kernels.mosaic.common import LANES, SWIZZLE_ROWS
-from pallas_kernels.quantized import FP8, W8A8, Quantized
+from pallas_kernels.norm.xla import sum_partials
+from pallas_kernels.quantized import FP8, W8A8, weights_only
+
+_FUSED_WEIGHTS = 2**25  # of a grouped matrix. Converting more wants the registers that a row takes
 
 
 def padded_rows(rows: int) -> int:
@@ -25,16 +33,15 @@ def suits(rows: int, weight: Weight, *, gated: bool) -> bool:
     few = _is_one_row(rows, weight) or (rows <= FEW_ROWS and rows % SWIZZLE_ROWS == 0)
     if few or isinstance(weight, FP8 | Grouped):
         return tiled_gemm.suits(outputs, inputs)
-    return gated and gated_gemm.suits(rows, outputs, inputs, fp8=isinstance(weight, W8A8))
+    fp8 = isinstance(weight, W8A8)
+    return gated_gemm.suits(rows, outputs, inputs, fp8=fp8) if gated else fp8
 
 
 def fuses(rows: int, weight: Weight, *, gated: bool) -> bool:
-    """Whether `row_matmul` can compute a deferred row (`Normed` or `Gated`) itself.
-
-    The warpgroups that convert FP8 leave too few registers for a row.
-    """
-    plain = isinstance(weight, Grouped) or not isinstance(weight, Quantized)
-    return rows == 1 and plain and weight.shape[1] >= LANES and suits(rows, weight, gated=gated)
+    """Whether `row_matmul` can compute a deferred row (`Normed` or `Gated`) itself."""
+    if isinstance(weight, Grouped) and (gated or math.prod(weight.shape) > _FUSED_WEIGHTS):
+        return False
+    return _is_one_row(rows, weight) and weight.shape[1] >= LANES and suits(1, weight, gated=gated)
 
 
 @jax.jit(static_argnames="activation")
@@ -42,11 +49,16 @@ def matmul(
     x: Float[Array, "rows inputs"], weight: Weight, activation: Activation | None
 ) -> Float[Array, "splits rows outputs"]:
     """With an activation, `weight` is a gate on top of an up, and the result has one split."""
+    if activation and _splits_gate(len(x), weight):
+        gate, up = jnp.split(sum_partials(matmul(x, weight, None)), 2, axis=1)
+        return glu(activation, gate, up).astype(x.dtype)[None]
     if _is_one_row(len(x), weight):
         return row_matmul(x, weight, activation)[0]
     combine = activation and partial(glu, activation)
     if combine and len(x) > FEW_ROWS and not isinstance(weight, FP8 | Grouped):
         return gated_gemm.matmul(x, weight, combine)[None]
+    if isinstance(weight, W8A8) and len(x) > FEW_ROWS:
+        return xla.rounded_matmul(activations.quantize(x), weight.weight, x.dtype, x.dtype)[None]
     weights = streamed(weight, matrices=2 if combine else 1)
     return tiled_gemm.matmul(_tiled(x), weights, combine)[:, : len(x)]
 
@@ -56,7 +68,15 @@ def row_matmul(
     x: gemv.Row, weight: Weight, activation: Activation | None
 ) -> tuple[Float[Array, "splits 1 outputs"], tuple[Array, Array | None] | None]:
     combine = activation and partial(glu, activation)
-    return gemv.matmul(x, streamed(weight, matrices=2 if combine else 1), combine)
+    weight, matrices = weights_only(weight), 2 if combine else 1
+    weights = FP8Row.of(weight, matrices) if isinstance(weight, FP8) else streamed(weight, matrices)
+    return gemv.matmul(x, weights, combine)
+
+
+def _splits_gate(rows: int, weight: Weight) -> bool:
+    """Whether a gate and an up are better apart, to share their converting evenly among the SMs."""
+    few = weight.shape[0] // (2 * TILE) < 2 * current_card().sms
+    return isinstance(weight, Grouped) and rows <= FEW_ROWS and few
 
 
 def _is_one_row(rows: int, weight: Weight) -> bool:

@@ -19,10 +19,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels.card import current_card
+from pallas_kernels.matmul.sm90.activations import quantize
 from pallas_kernels.matmul.sm90.stream import Combine
 from pallas_kernels.mosaic import common
 from pallas_kernels.mosaic.common import SWIZZLE_ROWS, SWIZZLED, WGMMA, Ref, div, rem
-from pallas_kernels.quantized import W8A8, quantize
+from pallas_kernels.quantized import W8A8
 
 MIN_ROWS = 512  # with fewer, too many SMs idle in the last wave of tiles
 _TILE = 128

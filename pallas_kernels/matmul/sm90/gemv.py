@@ -19,7 +19,6 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.matmul.sm90 import tuning
-from pallas_kernels.matmul.sm90.grouped import GroupedWeights
 from pallas_kernels.matmul.sm90.stream import Buffers, Combine, Stream
 from pallas_kernels.matmul.sm90.weights import TILE
 from pallas_kernels.mosaic import common, hopper
@@ -42,7 +41,6 @@ def matmul(
     """
     dtype: DTypeLike = x.dtype if combine else jnp.float32
     plan = tuning.plan(1, weights, split_k=combine is None, fused=isinstance(x, Normed | Gated))
-    group = weights.group if isinstance(weights, GroupedWeights) and weights.scales_sums else None
 
     def gemv(
         x: Ref,
@@ -75,16 +73,6 @@ def matmul(
                 hopper.copy_run(x.at[0], row, ready)
                 stream.start()
 
-        def spread(inputs: Any, stage: Ref) -> None:
-            """Repeats the row 8 times, the fewest rows that wgmma takes, or gives each a group."""
-            layout = plgpu.Layout.WGMMA.reduce(1)
-            values = plgpu.load(row.at[inputs], layout=layout, optimized=False)
-            rows = common.across(values, SWIZZLE_ROWS)
-            if group:
-                own = common.iota(rows.shape, 0) >> group.bit_length() - 1
-                rows = jnp.where(own == common.iota(rows.shape, 1), rows, 0)
-            hopper.store_transposed(stage, rows)
-
         def store(out: Float[Array, "tile rows"]) -> None:
             target = out_ref.at[split, 0, pl.ds(tile * TILE, TILE)]
             common.store_small(target, out.max(axis=1))  # the 8 rows are equal
@@ -94,7 +82,7 @@ def matmul(
         else:
             lax.cond(lax.axis_index("wg") == 0, fill_row, stream.start)
         plgpu.barrier_wait(ready)
-        stream.finish(combine, store, spread, by_group=bool(group))
+        stream.finish(combine, store, row)
 
     threads: dict[str, Any] = {"num_threads": plan.warpgroups, "thread_name": "wg"}
     return common.kernel(

@@ -1,8 +1,8 @@
 """`Grouped` weights on their way to the tensor cores, with the interface of `Weights`.
 
 A stage holds 64 outputs' words for one block of inputs, and the numbers of that block's groups.
-For several rows, each weight is scaled before wgmma. For one row, wgmma has seven columns to spare:
-each group of a stage takes a column, and its sum is scaled afterwards. That halves the work.
+For several rows, each weight is scaled before wgmma. One row goes to `mma`, which has seven columns
+to spare: each group of a stage takes one, and its sum is scaled afterwards. That halves the work.
 """
 
 import math
@@ -18,9 +18,11 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.grouped import BITS, BY_GROUP, Element, Grouped
 from pallas_kernels.matmul import conversion
-from pallas_kernels.matmul.sm90.weights import TILE, Place
-from pallas_kernels.mosaic import common, internals
-from pallas_kernels.mosaic.common import STRIP, SWIZZLE_ROWS, WGMMA, Ref, div
+from pallas_kernels.matmul.sm90.weights import TILE, Place, Weights
+from pallas_kernels.mosaic import ampere, common, internals
+from pallas_kernels.mosaic.ampere import BY_ROWS as MMA
+from pallas_kernels.mosaic.common import LANES, STRIP, SWIZZLE_ROWS, WGMMA, Ref, div, rem
+from pallas_kernels.mosaic.internals import CHUNK
 
 type Stage = dict[str, Ref]  # "words", and those of `BY_GROUP` that the weight has
 
@@ -67,13 +69,13 @@ class GroupedWeights:
         return 1 + self.matrices * len(self.by_group)
 
     @property
-    def scales_sums(self) -> bool:
+    def by_column(self) -> bool:
         """Whether a single row's sums can be scaled in place of the weights."""
         return "offsets" not in self.by_group
 
     def takes(self, block: int, rows: int) -> bool:
         """Whether a stage can have so many inputs."""
-        has_columns = rows > 1 or not self.scales_sums or block <= SWIZZLE_ROWS * self.group
+        has_columns = rows > 1 or not self.by_column or block <= SWIZZLE_ROWS * self.group
         return block % self.group == 0 and has_columns
 
     def arrange(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows inputs"]:
@@ -89,6 +91,15 @@ class GroupedWeights:
         words = plgpu.SMEM((*leading, TILE, width), jnp.uint16, transforms=transforms)
         shape = (*leading, self._room(block), TILE)
         return {"words": words} | {n: plgpu.SMEM(shape, x.dtype) for n, x in self.by_group.items()}
+
+    x_buffers = Weights.x_buffers
+
+    def spread(self, row: Ref, first: Array, stage: Ref) -> None:
+        """Writes a stage's part of one row, whose line `i` is zero outside group `i`."""
+        if not self.by_column:
+            return Weights.spread(self, row, first, stage)  # type: ignore[arg-type]
+        write_diagonal(row, first, self.group, stage)
+        plgpu.commit_smem()
 
     def stage(self, buffers: Stage, slot: Array) -> Stage:
         return {name: buffer.at[slot] for name, buffer in buffers.items()}
@@ -112,21 +123,22 @@ class GroupedWeights:
     ) -> None:
         """Starts to add each matrix's part of `stage @ x.T` to its accumulator."""
         for matrix, acc in enumerate(accs):
-            self._multiply(acc, stage, matrix, x, list(self.by_group))
+            for inputs, values in self._strips(stage, matrix, list(self.by_group)):
+                plgpu.wgmma(acc, values, x.at[:, inputs].transpose((1, 0)))
+                plgpu.wgmma_wait(1)  # or the strips in flight take too many registers
 
-    def sums_by_group(self, stage: Stage, matrix: int, x: Ref) -> Float[Array, "tile 8"]:
-        """Each group's scaled sum, where row `i` of `x` is zero outside the stage's group `i`."""
-
-        def unscaled(acc: Ref) -> Array:
-            self._multiply(acc, stage, matrix, x, ["zeros"] * ("zeros" in stage))
-            return acc[...]
-
+    def sums_by_column(self, stage: Stage, matrix: int, x: Ref) -> Float[Array, "tile 8"]:
+        """Each group's scaled sum, of a row as `spread` wrote it."""
         across_groups = stage["scales"].at[matrix].transpose((1, 0))
         scales = plgpu.load(across_groups, layout=plgpu.Layout.WGMMA_TRANSPOSED, optimized=False)
         scales = plgpu.layout_cast(conversion.as_float32(scales), WGMMA)
         if (groups := self._groups(x.shape[1])) < SWIZZLE_ROWS:  # the others were never written
             scales = jnp.where(common.iota(scales.shape, 1) < groups, scales, 0)
-        return pl.run_scoped(unscaled, plgpu.ACC((TILE, SWIZZLE_ROWS), jnp.float32)) * scales
+        sums = other = MMA.zeros(TILE, SWIZZLE_ROWS)  # in turn, since an `mma` waits for its last
+        for inputs, values in self._strips(stage, matrix, ["zeros"] * ("zeros" in stage)):
+            lhs = ampere.as_lhs(values)
+            sums, other = other, MMA.add(sums, lhs, x.at[:, inputs].transpose((1, 0)))
+        return (sums + other) * scales
 
     def finisher(self, place: Place, matrix: int) -> Callable[[Array], Array]:
         """Reads the rows' scales now, to hide their latency, and returns what applies them."""
@@ -136,24 +148,22 @@ class GroupedWeights:
         scales = _column(own)
         return lambda out: out * common.across(scales, out.shape[1])
 
-    def _multiply(self, acc: Ref, stage: Stage, matrix: int, x: Ref, applied: list[str]) -> None:
+    def _strips(self, stage: Stage, matrix: int, applied: list[str]) -> Iterator[tuple[Any, Array]]:
+        """Each 64 inputs, and their weights with these of the groups' numbers applied."""
+
         def numbers(group: int) -> conversion.Numbers:
             own = (_column(stage[n].at[matrix, group]) if n in applied else None for n in BY_GROUP)
             return conversion.Numbers.of(self.element, *own)
 
-        for strip, words in enumerate(self._strips(stage["words"].at[matrix])):
-            first = strip * STRIP // self.group
-            groups = [numbers(first + n) for n in range(self._groups(STRIP))]
-            inputs = x.at[:, pl.ds(strip * STRIP, STRIP)].transpose((1, 0))
-            plgpu.wgmma(acc, conversion.convert(words, self.element, groups), inputs)
-            plgpu.wgmma_wait(1)  # or the strips in flight take too many registers
-
-    def _strips(self, stored: Ref) -> Iterator[Array]:
-        """The words of each 64 inputs. They are loaded a swizzle tile at a time."""
+        stored = stage["words"].at[matrix]
         tile, strip = math.gcd(stored.shape[1], STRIP), STRIP // self._per_word
-        for start in range(0, stored.shape[1], tile):
+        for start in range(0, stored.shape[1], tile):  # a swizzle tile is loaded at a time
             words = plgpu.load(stored.at[:, pl.ds(start, tile)], layout=WGMMA)
-            yield from (words[:, first : first + strip] for first in range(0, tile, strip))
+            for word in range(0, tile, strip):
+                first = (start + word) * self._per_word
+                groups = [numbers(first // self.group + n) for n in range(self._groups(STRIP))]
+                values = conversion.convert(words[:, word : word + strip], self.element, groups)
+                yield pl.ds(first, STRIP), values
 
     @property
     def _per_word(self) -> int:
@@ -165,6 +175,18 @@ class GroupedWeights:
     def _room(self, block: int) -> int:
         """The groups that a stage has room for: whole columns of wgmma, which aligns them too."""
         return self._groups(block) + -self._groups(block) % SWIZZLE_ROWS
+
+
+def write_diagonal(row: Ref, first: Array, group: int, stage: Ref) -> None:
+    """Each lane moves whole chunks. As an array, it would take five times the instructions."""
+    size = stage.shape[1]  # which is also its number of chunks
+    for start in range(0, size, LANES):
+        own = rem(internals.lane_index() + start, size)
+        line, chunk = rem(own, SWIZZLE_ROWS), div(own, SWIZZLE_ROWS)
+        strip, within = div(own, STRIP), rem(chunk, STRIP // CHUNK)
+        place = (strip * SWIZZLE_ROWS + line) * STRIP + (within ^ line) * CHUNK
+        wanted = div(chunk * CHUNK, group) == line
+        internals.copy_chunk(row, first + chunk * CHUNK, wanted, stage, place)
 
 
 def _column(ref: Ref) -> Array:

@@ -19,7 +19,7 @@ from pallas_kernels.grouped import Grouped
 from pallas_kernels.matmul.sm90.grouped import GroupedWeights
 from pallas_kernels.matmul.sm90.tuning import MAX_ROWS, Plan, Streamed
 from pallas_kernels.matmul.sm90.weights import TILE, Place, Weights
-from pallas_kernels.mosaic.common import SWIZZLED, WGMMA, Ref, across, div, rem, swizzled
+from pallas_kernels.mosaic.common import WGMMA, Ref, across, div, rem, swizzled
 from pallas_kernels.quantized import weights_only
 
 type Combine = Callable[[Array, Array], Array]  # of a gate's result and an up's
@@ -50,7 +50,7 @@ class Buffers(NamedTuple):
             sums = plgpu.SMEM(shape, jnp.float32, transforms=swizzled(jnp.float32, 4 * rows))
             partials = sums, plgpu.Barrier(num_arrivals=others)
         return cls(
-            plgpu.SMEM((slots, rows, plan.size), jnp.bfloat16, transforms=SWIZZLED),
+            weights.x_buffers(slots, rows, plan.size),
             weights.buffers(slots, plan.size),
             plgpu.Barrier(num_arrivals=copies_x + weights.copies, num_barriers=slots),
             weights.exponent_buffers() if weights.packed else None,
@@ -61,7 +61,7 @@ class Buffers(NamedTuple):
 class Stream:
     """One warpgroup's part of a matmul, in a kernel with the axes "split" and "wg".
 
-    The rows are copied from `x` beside the weights. Without it, `finish` is told how to write them.
+    The rows are copied from `x` beside the weights. Or `finish` takes one row in shared memory.
     """
 
     def __init__(
@@ -86,17 +86,15 @@ class Stream:
         self,
         combine: Combine | None,
         store: Callable[[Float[Array, "tile rows"]], None],
-        write_x: Callable[[Any, Ref], None] | None = None,  # these inputs, to this stage
-        *,
-        by_group: bool = False,  # `write_x` gives each group of one row a column of its own
+        row: Ref | None = None,
     ) -> None:
         buffers, weights, stages = self._buffers, self._weights, self._plan.stages
         exponents, landed = buffers.exponents or (None, None)
 
         def take(step: Array) -> tuple[Array, Any, Ref]:
             slot, block = self._slot(step), self._first + step
-            if write_x:
-                write_x(self._inputs(step), buffers.x.at[slot])
+            if row is not None:
+                weights.spread(row, block * self._plan.size, buffers.x.at[slot])
             plgpu.barrier_wait(buffers.filled.at[slot])
             return block, weights.stage(buffers.weights, slot), buffers.x.at[slot]
 
@@ -117,9 +115,9 @@ class Stream:
 
             return [acc[...] for acc in accs]
 
-        def add_groups(step: Array, sums: list[Array]) -> list[Array]:
+        def add_columns(step: Array, sums: list[Array]) -> list[Array]:
             _, stage, x = take(step)
-            sums = [own + weights.sums_by_group(stage, m, x) for m, own in enumerate(sums)]
+            sums = [own + weights.sums_by_column(stage, m, x) for m, own in enumerate(sums)]
             refill(step)
             return sums
 
@@ -131,9 +129,9 @@ class Stream:
         if landed is not None:
             plgpu.barrier_wait(landed)
         shape = (TILE, buffers.x.shape[1])
-        if by_group:
+        if row is not None and weights.by_column:
             zeros = [plgpu.layout_cast(jnp.zeros(shape), WGMMA)] * weights.matrices
-            columns = lax.fori_loop(0, self._steps, add_groups, zeros)
+            columns = lax.fori_loop(0, self._steps, add_columns, zeros)
             sums = [across(own.sum(axis=1), shape[1]) for own in columns]
         else:
             sums = pl.run_scoped(accumulate, *[plgpu.ACC(shape, jnp.float32)] * weights.matrices)

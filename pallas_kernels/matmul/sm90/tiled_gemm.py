@@ -33,7 +33,7 @@ def matmul(
     row_tiles, rows, inputs = x.shape
     split_k = combine is None and experts is None and rows <= tuning.FEW_ROWS
     dtype: DTypeLike = jnp.float32 if split_k else x.dtype
-    plan = tuning.plan(rows, weights, split_k=split_k)
+    plan = tuning.plan(rows, weights, split_k=split_k, row_tiles=row_tiles)
 
     def tiled_gemm(
         x_ref: Ref, weights: Ref, experts: Ref, out_ref: Ref, buffers: Buffers, out_smem: Ref

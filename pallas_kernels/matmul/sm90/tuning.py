@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from pallas_kernels.card import current_card
+from pallas_kernels.matmul.sm90.fp8_row import FP8Row
 from pallas_kernels.matmul.sm90.grouped import GroupedWeights
 from pallas_kernels.matmul.sm90.weights import TILE, Weights
 from pallas_kernels.mosaic.common import STRIP, SWIZZLE_ROWS
@@ -12,6 +13,8 @@ type Streamed = Weights | GroupedWeights
 FEW_ROWS = 32  # beyond this, each block's reading of `x` rivals its reading of the weights
 MAX_ROWS = 128  # in a tile: a gate's and an up's accumulators then take half the registers
 _SMEM_BYTES = 111 * 1024  # so that two blocks fit an SM
+_BLOCK_BYTES = 2048  # that the driver and the barriers take
+_WARPGROUPS = 5  # on an SM, that convert weights
 _MAX_SPLITS = 6  # the next kernel reads every partial sum
 
 
@@ -22,31 +25,60 @@ class Plan(NamedTuple):
     stages: int  # of each warpgroup
 
 
-def plan(rows: int, weights: Streamed, *, split_k: bool, fused: bool = False) -> Plan:
-    """One warpgroup keeps up with memory on bfloat16. It takes more to convert other formats.
+def plan(
+    rows: int, weights: Streamed, *, split_k: bool, fused: bool = False, row_tiles: int = 1
+) -> Plan:
+    """One warpgroup keeps up with memory, unless it must convert the weights.
 
     A `fused` row, which the kernel computes itself, takes the registers of two.
     """
+    if isinstance(weights, GroupedWeights) and rows <= FEW_ROWS:
+        return _plan_grouped(rows, weights, row_tiles, split_k=split_k, fused=fused)
     inputs = weights.inputs
     reserved = weights.exponent_bytes + (2 * inputs if rows == 1 else 0)
     sizes = tuple(n for n in (256, 128, 192) if inputs % n == 0 and weights.takes(n, rows))
     rows = max(rows, SWIZZLE_ROWS)
     converts = weights.converts and rows == SWIZZLE_ROWS
-    warpgroups = (3 if weights.packed else 2) if converts and not fused else 1
+    warpgroups = (3 if weights.packed else 2) if converts else 1
     results = (4 if split_k else 2) + 4 * weights.matrices * (warpgroups - 1)
     room = (_SMEM_BYTES - reserved - rows * TILE * results) // warpgroups
 
     def stages(size: int) -> int:
         return room // (weights.stage_bytes(size) + rows * size * 2)
 
-    largest = 256 if converts else 192 if rows <= FEW_ROWS else 0
+    largest = 256 if converts or isinstance(weights, FP8Row) else 192 if rows <= FEW_ROWS else 0
     size = next((n for n in sizes if n <= largest and stages(n) >= 2), STRIP)
     steps = -(-inputs // (size * warpgroups))
-    splits = _splits(weights.outputs // TILE, min(steps, _MAX_SPLITS)) if split_k else 1
+    splits = _splits(weights.outputs // TILE, min(steps, _MAX_SPLITS))[0] if split_k else 1
     return Plan(splits, warpgroups, size, min(stages(size), -(-steps // splits)))
 
 
-def _splits(tiles: int, most: int) -> int:
-    """The count that loads the SMs most evenly, with every block resident at once."""
-    counts = range(1, max(min(2 * current_card().sms // tiles, most), 1) + 1)
-    return max(counts, key=lambda count: count / -(-count * tiles // current_card().sms))
+def _plan_grouped(
+    rows: int, weights: GroupedWeights, row_tiles: int, *, split_k: bool, fused: bool
+) -> Plan:
+    """Converting takes longer than reading, so each SM gets as many warpgroups as it can hold."""
+    inputs, lines = weights.inputs, max(rows, SWIZZLE_ROWS)
+    size = next((n for n in (256, 192, 128) if inputs % n == 0 and weights.takes(n, rows)), STRIP)
+    steps, tiles = inputs // size, row_tiles * weights.outputs // TILE
+    is_narrow, sums = lines == SWIZZLE_ROWS, 4 * lines * TILE
+    # The bytes of a stage, of a block's own, and of a warpgroup with two stages.
+    stage = weights.stage_bytes(size) + 2 * lines * size
+    reserved = sums + _BLOCK_BYTES + (2 * inputs if rows == 1 else 0)
+    each = 2 * stage + (sums * weights.matrices if is_narrow else 0)
+
+    resident = 2 if fused else max(min(2 * _SMEM_BYTES // (reserved + each), _WARPGROUPS), 1)
+    splits = _splits(tiles, min(steps // 2, _MAX_SPLITS), resident)[-1] if split_k else 1
+    blocks = min(-(-tiles * splits // current_card().sms), resident)  # on an SM at once
+    room, own = 2 * _SMEM_BYTES // blocks - reserved, -(-steps // splits)
+    warpgroups = min(_WARPGROUPS // blocks, room // each, own // 2, 4)
+    warpgroups = max(warpgroups, 1) if is_narrow and not fused else 1
+    stages = min(2 + (room // warpgroups - each) // stage, -(-own // warpgroups), 4)
+    return Plan(splits, warpgroups, size, stages)
+
+
+def _splits(tiles: int, most: int, resident: int = 2) -> list[int]:
+    """The counts that load the SMs most evenly, with all blocks resident at once."""
+    sms = current_card().sms
+    counts = range(1, max(min(resident * sms // tiles, most), 1) + 1)
+    shares = {count: count / -(-count * tiles // sms) for count in counts}
+    return [count for count in counts if shares[count] == max(shares.values())]

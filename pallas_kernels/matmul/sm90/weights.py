@@ -40,6 +40,8 @@ class Weights:
     matrices: int = field(metadata={"static": True})
     interleaved: bool = field(metadata={"static": True})
 
+    by_column = False  # whether one row's columns differ, so that `sums_by_column` must take them
+
     @classmethod
     def of(
         cls,
@@ -97,6 +99,13 @@ class Weights:
         dtype, width = self.values.dtype, self._width(block)
         transforms = common.swizzled(dtype, min(self._width(STRIP) * dtype.itemsize, 128))
         return plgpu.SMEM((stages, self.matrices, TILE, width), dtype, transforms=transforms)
+
+    def x_buffers(self, stages: int, rows: int, block: int) -> Any:
+        return plgpu.SMEM((stages, rows, block), jnp.bfloat16, transforms=common.SWIZZLED)
+
+    def spread(self, row: Ref, first: Array, stage: Ref) -> None:
+        """Writes a stage's part of one row 8 times, the fewest rows that wgmma takes."""
+        hopper.store_transposed(stage, repeated(row, first, stage))
 
     def stage(self, buffers: Ref, slot: Array) -> Ref:
         return buffers.at[slot]
@@ -181,3 +190,10 @@ class Weights:
         rows, first = self._locate(ref, place, matrix)
         layout = plgpu.Layout.WGMMA.reduce(1)
         return plgpu.load(ref.at[(*rows, first)], layout=layout, optimized=False)
+
+
+def repeated(row: Ref, first: Array, stage: Ref) -> Float[Array, "inputs 8"]:
+    """A stage's part of one row, in every column."""
+    own = row.at[pl.ds(first, stage.shape[1])]
+    values = plgpu.load(own, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+    return common.across(values, stage.shape[0])
