@@ -45,8 +45,7 @@ from gemma4_yoco.runtime.compilation import compiler_options, use_persistent_cac
 ADAPTERS, RANK = 8, 16
 PROJECTIONS = tuple(f".{p}_proj.weight" for p in ("q", "k", "v", "o", "gate", "up", "down"))
 DTYPE, LAPS = jnp.dtype("bfloat16"), 3
-# The second shows what the engine gains by running the adapters' kernels beside the base's.
-ENGINES = [BASE, IN_TURN, SERVED] = ["base", "adapters, kernels in turn", "adapters"]
+ENGINES = [BASE, SERVED] = ["base", "adapters"]
 
 
 class Workload:
@@ -105,7 +104,6 @@ class Workload:
         for name in names:
             config, own = (plain, ()) if name == BASE else (served, stacks)
             parts = runner(model, None, config.geometry, config.limits, config.backend, True, own)
-            parts.executables.concurrent &= name != IN_TURN
             engines[name] = Engine(parts, config.geometry, config.limits, progress=False)
         return engines
 
@@ -166,11 +164,8 @@ def adapters(args: argparse.Namespace) -> Results:
         seconds = interleaved_medians(measures, LAPS, rest=True)
     print(f"seconds for a decode step: {seconds}", flush=True)
     what = f"decode step at batch {work.batch}, {ADAPTERS} adapters of rank {RANK}"
-    targets = [
-        Target(f"{what}: {name} ÷ base", seconds[name] / seconds[BASE], most=1.25)
-        for name in (SERVED, IN_TURN)
-    ]
-    return {"seconds": seconds, "mean_logprob": scores}, targets
+    target = Target(f"{what} ÷ base", seconds[SERVED] / seconds[BASE], most=1.25)
+    return {"seconds": seconds, "mean_logprob": scores}, [target]
 
 
 def update_weights(args: argparse.Namespace) -> Results:
@@ -217,9 +212,9 @@ class ShapesRunner(ModelRunner):
     def _allocate(self) -> None:
         def state() -> Any:
             ModelRunner._allocate(self)
-            return self.cache, self.token_state, self.processors
+            return self.cache, self.page_tables, self.token_state, self.processors
 
-        self.cache, self.token_state, self.processors = jax.eval_shape(state)
+        self.cache, self.page_tables, self.token_state, self.processors = jax.eval_shape(state)
 
     def _placed[T](self, arrays: T) -> T:
         return arrays

@@ -321,7 +321,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="check the script on a CPU")
     parser.add_argument("--link", action="store_true", help="time bare links, which takes seconds")
-    parser.add_argument("--seconds", type=float, default=150, help="stop after so many")
+    parser.add_argument("--seconds", type=float, default=300, help="stop after so many")
     args = parser.parse_args()
     sizes = TINY if args.tiny else Sizes()
     for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
