@@ -23,16 +23,10 @@ class Softmax(NamedTuple):
         return cls(*(plgpu.layout_cast(column, layout.reduce(1)) for column in full))
 
     def add(
-        self, scores: Float[Array, "rows keys"], layout: Any = WGMMA, scale: Array | None = None
+        self, scores: Float[Array, "rows keys"], layout: Any = WGMMA
     ) -> tuple["Softmax", Float[Array, "rows keys"], Float[Array, " rows"]]:
-        """The new state, the keys' weights, and the factor by which the output so far decays.
-
-        A positive `scale` of the scores costs nothing here, since it fuses with the subtraction.
-        """
-        largest = scores.max(axis=1)
-        if scale is not None:
-            scores, largest = scores * scale, largest * scale
-        row_max = jnp.maximum(self.row_max, largest)
+        """The new state, the keys' weights, and the factor by which the output so far decays."""
+        row_max = jnp.maximum(self.row_max, scores.max(axis=1))
         decay = jnp.exp2(self.row_max - row_max)
         weights = jnp.exp2(scores - across(row_max, scores.shape[1], layout))
         return Softmax(row_max, self.row_sum * decay + weights.sum(axis=1)), weights, decay

@@ -100,11 +100,8 @@ class Queries(NamedTuple):
 
     def mask(
         self, scores: Float[Array, "rows keys"], top: Array, key: Array
-    ) -> tuple[Float[Array, "rows keys"], Array]:
-        """Masks the scores of the tokens from `top` on against the keys from `key` on.
-
-        It returns them with the positive scale that they still lack.
-        """
+    ) -> Float[Array, "rows keys"]:
+        """Masks the scores of the tokens from `top` on against the keys from `key` on."""
         (rows, keys), window = scores.shape, self.window
         lead = top + self.shift - key  # of the first query over the first key
         reach = lead if self.lookahead is None else lead + self.lookahead[top]  # no row's is less
@@ -119,10 +116,9 @@ class Queries(NamedTuple):
             visible &= age >= (0 if self.lookahead is None else -self._ahead(top, scores.shape))
             if window is not None:
                 visible &= age < window
-            return jnp.where(visible, scores * self.scale, -jnp.inf)
+            return jnp.where(visible, scores, -jnp.inf)
 
-        interior &= self.scale > 0
-        return lax.cond(interior, lambda: scores, masked), jnp.where(interior, self.scale, 1)
+        return lax.cond(interior, lambda: scores, masked)
 
     def _ahead(self, top: Array, shape: tuple[int, ...]) -> Int[Array, "rows keys"]:
         own = self.lookahead.at[pl.ds(top, shape[0])]  # type: ignore[union-attr]

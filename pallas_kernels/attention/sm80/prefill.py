@@ -75,8 +75,8 @@ def attend(
                 if halves is not None:
                     scores += plgpu.load(halves.at[1 - wg], layout=MMA.acc)
 
-                scores, scale = queries.mask(scores, top, (first + step) * block)
-                softmax, weights, decay = softmax.add(scores, scale=scale)
+                scores = queries.mask(scores * queries.scale, top, (first + step) * block)
+                softmax, weights, decay = softmax.add(scores)
                 weights = ampere.as_lhs(weights.astype(q.dtype))
                 outs = [
                     MMA.add(scale_rows(out, decay), weights, v.at[:, pl.ds(strip, STRIP)])

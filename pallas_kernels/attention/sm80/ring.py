@@ -81,8 +81,7 @@ class Ring(NamedTuple):
                 for item in range(kind, kind + self.batch):
                     ampere.widen_fp8(self._buffer(step, item), self.warpgroups)
             ampere.synchronize()
-        if kind % self.batch == self.batch - 1:  # so that the scores hide the page table's latency
-            self._load(step, kind + 1 + slots - 2 * self.batch)
+            self._load(step, kind + slots - self.batch)
         return self._buffer(step, kind)
 
     def drain(self) -> None:

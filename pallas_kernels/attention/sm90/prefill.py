@@ -116,8 +116,8 @@ def attend(
             def add_block(
                 step: Array, queries: Queries, keys: Keys, block: Array, state: State
             ) -> State:
-                scores, scale = queries.mask(score(step), top, block * BLOCK)
-                softmax, weights, decay = state[1].add(scores, scale=scale)
+                scores = queries.mask(score(step) * queries.scale, top, block * BLOCK)
+                softmax, weights, decay = state[1].add(scores)
                 out, weights = scale_rows(state[0], decay), weights.astype(q.dtype)
 
                 v = ring.acquire(2 * step + 1)
