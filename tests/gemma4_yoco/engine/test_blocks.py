@@ -56,6 +56,14 @@ def test_pages_arrive_whole_and_under_their_own_keys(model, group, settings, sen
         )
 
 
+def test_over_half_a_block_goes_as_one_and_less_in_small_ones():
+    llm = LLM(GOLDENS / "gemma4-e4b-like", max_model_len=64)
+    keys = {"sliding": [KEYS[0]] * 65, "global": [KEYS[1]] * (128 + 20)}
+    blocks = Blocks(llm.engine.runner, llm.engine.geometry).split(keys)
+    sizes = sorted((group, len(own)) for group, own in blocks)
+    assert sizes == [("global", 4), ("global", 16), ("global", 128), ("sliding", 65)]
+
+
 def pool_pages(runner, group, ids):
     """Every device's heads, copies included."""
     pool = runner.cache[group]
