@@ -40,13 +40,14 @@ class Encoder:
     @cached_property
     def soft_tokens(self) -> Float[Array, "tokens hidden"]:
         """A row for each of a step's tokens. Those of text hold anything."""
-        return self._place(sharding.create(self._mesh, lambda: jnp.zeros(self._shape, self._dtype)))
+        return self._zeros()
 
     def run(self, placements: list[Placement], launch: Callable[[Values], Values]) -> None:
         """`launch` runs the program `encode`."""
+        if self.soft_tokens.is_deleted():  # by a launch that was interrupted
+            self.soft_tokens = self._zeros()
         for items in batches({each.item.digest: each.item for each in placements}.values()):
             values = self._inputs(items, placements)
-            del self.soft_tokens  # donated, so an interrupted launch leaves them to be made anew
             self.soft_tokens = launch(values)["soft_tokens"]
             self.items_encoded += len(items)
 
@@ -55,6 +56,9 @@ class Encoder:
         for item in items:
             for count in {1, full_batch(item)}:
                 yield Pipeline([step_fns.encode], self._inputs([item] * count, []))
+
+    def _zeros(self) -> Float[Array, "tokens hidden"]:
+        return self._place(sharding.create(self._mesh, lambda: jnp.zeros(self._shape, self._dtype)))
 
     def _inputs(self, items: list[Item], placements: list[Placement]) -> Values:
         if (config := items[0].tower) not in self._towers:
