@@ -1,8 +1,9 @@
-"""FP8 weights against one row, on the FP8 tensor cores, with nothing rounded or converted.
+"""FP8 weights against one row, on the FP8 tensor cores, with neither side rounded.
 
 wgmma has eight columns for the one row. A bfloat16 has 8 significant bits and an E5M2 has 3, so
 three columns hold the row exactly. Small and large values each get three, which covers magnitudes
-from 2**-30 to 2**30. The sums of each stage are added up in float32.
+from 2**-30 to 2**30. Those cores keep fewer bits of a sum than float32 has, so each stage starts
+its own.
 """
 
 from dataclasses import dataclass

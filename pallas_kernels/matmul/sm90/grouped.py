@@ -173,7 +173,7 @@ class GroupedWeights:
         return max(inputs // self.group, 1)
 
     def _room(self, block: int) -> int:
-        """The groups that a stage has room for: whole columns of wgmma, which aligns them too."""
+        """The groups that a stage has room for: a multiple of 8 columns, which aligns them too."""
         return self._groups(block) + -self._groups(block) % SWIZZLE_ROWS
 
 

@@ -30,7 +30,7 @@ def plan(
 ) -> Plan:
     """One warpgroup keeps up with memory, unless it must convert the weights.
 
-    A `fused` row, which the kernel computes itself, takes the registers of two.
+    A `fused` row, which the kernel computes itself, leaves no registers for more warpgroups.
     """
     if isinstance(weights, GroupedWeights) and rows <= FEW_ROWS:
         return _plan_grouped(rows, weights, row_tiles, split_k=split_k, fused=fused)

@@ -1,7 +1,8 @@
 """The weights of a matmul, on their way from global memory to the tensor cores.
 
 A stage is 64 outputs by one block of inputs, of each matrix. Every format lands in shared memory
-as it is stored. wgmma reads bfloat16 from there, and the others are converted in registers.
+as it is stored. wgmma reads bfloat16 from there, and others are converted in registers, except by
+`FP8Row`.
 """
 
 from collections.abc import Callable, Sequence
