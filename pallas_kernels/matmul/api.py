@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.backend import Backend, implementation
 from pallas_kernels.grouped import Grouped
 from pallas_kernels.matmul import xla
-from pallas_kernels.matmul.gated import Gated
+from pallas_kernels.matmul.gated import Gated, glu_of_sums
 from pallas_kernels.matmul.types import Activation, Weight
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.types import Normed
@@ -115,5 +115,4 @@ def _matmul(
             return mosaic.matmul(x, weight, activation)
     if activation is None:
         return xla.matmul(x, weight)[None]
-    gate, up = jnp.split(sum_partials(_matmul(x, weight, None, backend)), 2, axis=1)
-    return (activation(gate) * up).astype(x.dtype)[None]
+    return glu_of_sums(activation, _matmul(x, weight, None, backend)).astype(x.dtype)[None]

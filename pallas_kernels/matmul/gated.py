@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -14,6 +15,13 @@ from pallas_kernels.norm.xla import sum_partials
 
 def glu(activation: Callable[[Array], Array], gate: Array, up: Array) -> Array:
     return activation(gate) * up
+
+
+def glu_of_sums(
+    activation: Callable[[Array], Array], terms: Float[Array, "splits rows 2*width"]
+) -> Float[Array, "rows width"]:
+    """`glu` of a matmul's partial sums, whose outputs are a gate's and then an up's."""
+    return glu(activation, *jnp.split(sum_partials(terms), 2, axis=1))
 
 
 @jax.tree_util.register_dataclass

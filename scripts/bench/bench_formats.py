@@ -165,8 +165,9 @@ def seconds_of(compiled: Any, model: Any, cache: Any, steps: int) -> float:
 
     lap(1), lap(1)
     one = statistics.median(lap(1) for _ in range(3))
-    many = statistics.median(lap(steps) for _ in range(3)) if steps > 1 else 0
-    return (many - one) / (steps - 1) if many else one
+    if steps == 1:
+        return one
+    return (statistics.median(lap(steps) for _ in range(3)) - one) / (steps - 1)
 
 
 def capped(row: Capped, args: argparse.Namespace, _: Connection) -> float:

@@ -1,7 +1,6 @@
 """The matmuls on grouped and W8A8 weights, against float32 NumPy."""
 
 import itertools
-from dataclasses import replace
 from functools import partial
 
 import jax
@@ -11,7 +10,6 @@ import pytest
 
 from pallas_kernels import Backend
 from pallas_kernels.card import H100
-from pallas_kernels.grouped import BY_GROUP
 from pallas_kernels.matmul import api, sm90
 from pallas_kernels.matmul.api import float32_matmul, gated_matmul, matmul, normed_matmul
 from pallas_kernels.matmul.sm90 import tuning
@@ -20,6 +18,7 @@ from pallas_kernels.norm.types import Normed, Residual
 from pallas_kernels.quantized import W8A8, dequantize
 from tests.pallas_kernels.cases import assert_rows_close
 from tests.pallas_kernels.conftest import ways
+from tests.pallas_kernels.published import packed
 from tests.pallas_kernels.test_fused import EPS, f32, gelu, rms, run
 from tests.pallas_kernels.weights import GROUPED, random_weight
 
@@ -110,23 +109,15 @@ def test_a_gate_and_an_up_with_tiles_for_every_sm_share_a_kernel(backend, rows, 
 
 @pytest.mark.parametrize("kind", GROUPED)
 def test_every_plan_fits_shared_memory(kind):
-    _, small, _ = operands(kind, 1, 256)
     for inputs, outputs, rows, matrices in itertools.product(
         (256, 2560, 21504, 32768), (128, 4224, 43008), (1, 8, 32), (1, 2)
     ):
-        weight = jax.eval_shape(partial(enlarged, inputs // 256, outputs // 128), small)
+        weight = packed(kind, outputs, inputs)
         weights = jax.eval_shape(partial(GroupedWeights.of, matrices=matrices), weight)
         plan = tuning.plan(rows, weights, split_k=matrices == 1)
         stage = weights.stage_bytes(plan.size) + 2 * max(rows, 8) * plan.size
         assert min(plan) >= 1
         assert plan.warpgroups * plan.stages * stage + 2 * inputs * (rows == 1) <= 222 * 1024
-
-
-def enlarged(wider, taller, weight):
-    arrays = {
-        n: jnp.tile(x, (wider, taller)) for n in BY_GROUP if (x := vars(weight)[n]) is not None
-    }
-    return replace(weight, words=jnp.tile(weight.words, (taller, wider)), row_scales=None, **arrays)
 
 
 def test_many_rows_convert_a_weight_once(monkeypatch):

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from gemma4_yoco.compat import nnx
@@ -14,7 +13,7 @@ from gemma4_yoco.models.weight_spec import WeightSpec
 from gemma4_yoco.runtime import sharding
 from pallas_kernels import Backend
 from pallas_kernels.matmul.api import PartialSums, matmul, normed_matmul
-from pallas_kernels.matmul.gated import Gated
+from pallas_kernels.matmul.gated import Gated, glu_of_sums
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.types import Normed, Residual
 from pallas_kernels.norm.xla import sum_partials
@@ -112,6 +111,5 @@ class GatedMLP(nnx.Module):
             hidden, _, (inner,) = normed_matmul(x, weight, self.activation, backend=backend)
         else:  # adapters add theirs before the activation, so the matmul cannot fuse it
             hidden, _, partials = self.gate_up.after(x, backend)
-            gate, up = jnp.split(sum_partials(partials), 2, axis=1)
-            inner = (self.activation(gate) * up).astype(hidden.dtype)
+            inner = glu_of_sums(self.activation, partials).astype(hidden.dtype)
         return Residual(hidden, self.down(inner, backend))

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.card import current_card
 from pallas_kernels.grouped import Grouped
 from pallas_kernels.matmul import xla
-from pallas_kernels.matmul.gated import glu
+from pallas_kernels.matmul.gated import glu, glu_of_sums
 from pallas_kernels.matmul.sm90 import activations, gated_gemm, gemv, tiled_gemm
 from pallas_kernels.matmul.sm90.fp8_row import FP8Row
 from pallas_kernels.matmul.sm90.stream import streamed
@@ -18,7 +18,6 @@ from pallas_kernels.matmul.sm90.tuning import FEW_ROWS, MAX_ROWS
 from pallas_kernels.matmul.sm90.weights import TILE
 from pallas_kernels.matmul.types import Activation, Weight
 from pallas_kernels.mosaic.common import LANES, SWIZZLE_ROWS
-from pallas_kernels.norm.xla import sum_partials
 from pallas_kernels.quantized import FP8, W8A8, weights_only
 
 _FUSED_WEIGHTS = 2**25  # of a grouped matrix. Converting more wants the registers that a row takes
@@ -50,8 +49,7 @@ def matmul(
 ) -> Float[Array, "splits rows outputs"]:
     """With an activation, `weight` is a gate on top of an up, and the result has one split."""
     if activation and _splits_gate(len(x), weight):
-        gate, up = jnp.split(sum_partials(matmul(x, weight, None)), 2, axis=1)
-        return glu(activation, gate, up).astype(x.dtype)[None]
+        return glu_of_sums(activation, matmul(x, weight, None)).astype(x.dtype)[None]
     if _is_one_row(len(x), weight):
         return row_matmul(x, weight, activation)[0]
     combine = activation and partial(glu, activation)

@@ -18,8 +18,8 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.grouped import BITS, BY_GROUP, Element, Grouped
 from pallas_kernels.matmul import conversion
-from pallas_kernels.matmul.sm90.weights import TILE, Place, Weights
-from pallas_kernels.mosaic import ampere, common, internals
+from pallas_kernels.matmul.sm90.weights import TILE, Place, Weights, repeated
+from pallas_kernels.mosaic import ampere, common, hopper, internals
 from pallas_kernels.mosaic.ampere import BY_ROWS as MMA
 from pallas_kernels.mosaic.common import LANES, STRIP, SWIZZLE_ROWS, WGMMA, Ref, div, rem
 from pallas_kernels.mosaic.internals import CHUNK
@@ -97,7 +97,7 @@ class GroupedWeights:
     def spread(self, row: Ref, first: Array, stage: Ref) -> None:
         """Writes a stage's part of one row, whose line `i` is zero outside group `i`."""
         if not self.by_column:
-            return Weights.spread(self, row, first, stage)  # type: ignore[arg-type]
+            return hopper.store_transposed(stage, repeated(row, first, stage))
         write_diagonal(row, first, self.group, stage)
         plgpu.commit_smem()
 
@@ -178,7 +178,7 @@ class GroupedWeights:
 
 
 def write_diagonal(row: Ref, first: Array, group: int, stage: Ref) -> None:
-    """Each lane moves whole chunks. As an array, it would take five times the instructions."""
+    """Each lane moves whole chunks. As an array, the lanes would have to trade registers."""
     size = stage.shape[1]  # which is also its number of chunks
     for start in range(0, size, LANES):
         own = rem(internals.lane_index() + start, size)
