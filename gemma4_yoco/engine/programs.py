@@ -20,9 +20,11 @@ from jax.sharding import Mesh, Sharding
 from jax.stages import Compiled, Lowered
 
 from gemma4_yoco.runtime import sharding
-from gemma4_yoco.runtime.compilation import compiler_options
+from gemma4_yoco.runtime.compilation import can_chain, compiler_options
 from gemma4_yoco.runtime.dispatch import launcher
 from gemma4_yoco.runtime.executable_cache import ExecutableCache, put, take
+from pallas_kernels.chains.launch import loading
+from pallas_kernels.chains.link import Kernels, link
 
 type Values = dict[str, Any]
 type Key = tuple[Any, ...]  # a program, its arguments' structure and shapes, and its static ones
@@ -34,13 +36,17 @@ class Program:
     arguments: tuple[str, ...]
     static: tuple[str, ...]  # its keyword-only parameters
     donates: tuple[str, ...]  # the arguments that it updates in place, and returns
+    chained: bool  # whether its kernels are short, and gain by overlapping
 
 
-def program(*, donates: tuple[str, ...] = ()) -> Callable[[Callable[..., Values]], Program]:
+def program(
+    *, donates: tuple[str, ...] = (), chained: bool = False
+) -> Callable[[Callable[..., Values]], Program]:
     def declare(function: Callable[..., Values]) -> Program:
         parameters = signature(function).parameters
         static = tuple(name for name, p in parameters.items() if p.kind is Parameter.KEYWORD_ONLY)
-        return Program(function, tuple(p for p in parameters if p not in static), static, donates)
+        arguments = tuple(name for name in parameters if name not in static)
+        return Program(function, arguments, static, donates, chained)
 
     return declare
 
@@ -77,6 +83,7 @@ class Executables:
         self._mesh = place if isinstance(place, Mesh) else None
         self.ready: dict[Key, Executable] = {}
         self.concurrent = False  # whether independent kernels run side by side
+        self.chains = can_chain(place)  # whether a `chained` program's kernels overlap
         self._started: dict[Key, _Compilation] = {}
         self._locks: dict[Key, threading.Lock] = {}
 
@@ -127,16 +134,18 @@ class Executables:
         """The rest of a compilation, for another thread to do, and the shapes of its results."""
         abstract = sharding.abstract(self._place, tuple(values[name] for name in program.arguments))
         static, path = {name: values[name] for name in program.static}, None
+        chained = program.chained and self.chains
 
         def lowered() -> tuple[Callable[[], Compiled], Values]:
             traced = _jitted(program, self._mesh, self.concurrent).trace(*abstract, **static)
-            return partial(_compile, traced.lower(), path), traced.out_info
+            own = traced.lower()
+            return partial(_compile, own, link(own) if chained else {}, path), traced.out_info
 
         if self._disk is None:
             return lowered()
         types = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(abstract)]
         name, structure = program.function.__name__, self._key(program, values)[1]
-        path = self._disk.path_of(repr((name, structure, types, static, self.concurrent)))
+        path = self._disk.path_of(repr((name, structure, types, static, self.concurrent, chained)))
         return take(path, abstract, otherwise=lambda: lowered()[0]()) or lowered()
 
 
@@ -151,8 +160,9 @@ def _jitted(program: Program, mesh: Mesh | None, concurrent: bool) -> Any:
     )
 
 
-def _compile(lowered: Lowered, path: Path | None) -> Compiled:
-    compiled = lowered.compile()
+def _compile(lowered: Lowered, kernels: Kernels, path: Path | None) -> Compiled:
+    with loading(kernels):
+        compiled = lowered.compile()
     if path:
-        put(path, compiled)
+        put(path, compiled, kernels)
     return compiled

@@ -162,7 +162,7 @@ def head(
     )
 
 
-@program(donates=("token_state",))
+@program(donates=("token_state",), chained=True)
 def cross_decoder_and_head(
     model: Model,
     cache: Cache,
@@ -260,7 +260,7 @@ def verify_masked(
 # Decode
 
 
-@program(donates=("cache", "page_tables", "token_state"))
+@program(donates=("cache", "page_tables", "token_state"), chained=True)
 def decode_step(
     model: Model,
     cache: Cache,
@@ -291,7 +291,7 @@ def decode_step(
     return results | {"page_tables": page_tables}
 
 
-@program(donates=("page_tables", "token_state"))
+@program(donates=("page_tables", "token_state"), chained=True)
 def draft_tokens(
     model: Model,
     assistant: Model | None,
@@ -318,7 +318,7 @@ def draft_tokens(
     return {"drafts": drafts, "token_state": state, "page_tables": page_tables}
 
 
-@program(donates=("cache", "page_tables", "token_state"))
+@program(donates=("cache", "page_tables", "token_state"), chained=True)
 def spec_decode_step(
     model: Model,
     assistant: Model | None,

@@ -11,8 +11,10 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 from jax.extend.core import find_top_trace
+from jax.sharding import Mesh, Sharding
 
 from gemma4_yoco.compat import delete_unreadable_cache_entries
+from pallas_kernels.chains import launch
 
 logger = logging.getLogger("gemma4_yoco")
 
@@ -80,6 +82,16 @@ def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         return jitted(find_top_trace(()) is _EAGER)(*args, **static)
 
     return call
+
+
+def can_chain(place: Mesh | Sharding) -> bool:
+    """Whether programs here may have chains of kernels. `GEMMA4_YOCO_CHAINS=0` says no."""
+    wanted = os.environ.get("GEMMA4_YOCO_CHAINS") != "0"
+    return wanted and is_first_device(place) and launch.is_available()
+
+
+def is_first_device(place: Mesh | Sharding) -> bool:
+    return not isinstance(place, Mesh) and place.device_set == {jax.local_devices()[0]}
 
 
 def compiler_options(concurrent: bool = False) -> dict[str, Any]:

@@ -25,7 +25,9 @@ from jax.stages import Compiled
 import gemma4_yoco
 import kv_layout
 import pallas_kernels
-from gemma4_yoco.runtime.compilation import compiler_options
+from gemma4_yoco.runtime.compilation import compiler_options, is_first_device
+from pallas_kernels.chains.launch import loading
+from pallas_kernels.chains.link import Kernels
 
 logger = logging.getLogger("gemma4_yoco")
 
@@ -40,8 +42,7 @@ class ExecutableCache:
         """A cache inside JAX's, if that is a local folder and `place` is the first accelerator."""
         config = jax.config.values
         folder = config["jax_enable_compilation_cache"] and config["jax_compilation_cache_dir"]
-        first = not isinstance(place, Mesh) and place.device_set == {jax.local_devices()[0]}
-        if not (folder and first) or "://" in folder or _lowers_quickly():
+        if not (folder and is_first_device(place)) or "://" in folder or _lowers_quickly():
             return None
         return ExecutableCache(Path(folder) / "gemma4-yoco", owner)
 
@@ -64,16 +65,17 @@ def take(
         return None
     if hashlib.sha256(data[32:]).digest() != data[:32]:
         return None
-    packed, shapes, results = pickle.loads(data[32:])
+    packed, shapes, results, kernels = pickle.loads(data[32:])
 
     def load() -> Compiled:
         try:
-            return serialize_executable.deserialize_and_load(
-                zlib.decompress(packed),
-                jax.tree.structure((args, {})),
-                results,
-                execution_devices=jax.local_devices()[:1],
-            )
+            with loading(kernels):
+                return serialize_executable.deserialize_and_load(
+                    zlib.decompress(packed),
+                    jax.tree.structure((args, {})),
+                    results,
+                    execution_devices=jax.local_devices()[:1],
+                )
         except Exception as error:
             logger.warning("%s does not load, and is compiled again: %r", path, error)
             return otherwise()
@@ -81,11 +83,12 @@ def take(
     return load, jax.tree.unflatten(results, [jax.ShapeDtypeStruct(*shape) for shape in shapes])
 
 
-def put(path: Path, compiled: Compiled) -> None:
+def put(path: Path, compiled: Compiled, kernels: Kernels) -> None:
+    """The kernels of its chains are kept as source: Mosaic gives no way to store them compiled."""
     try:
         executable, _, results = serialize_executable.serialize(compiled)
         shapes = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(compiled.out_info)]
-        data = pickle.dumps((zlib.compress(executable, 1), shapes, results))
+        data = pickle.dumps((zlib.compress(executable, 1), shapes, results, kernels))
         path.parent.mkdir(parents=True, exist_ok=True)
         _write_atomically(path, hashlib.sha256(data).digest() + data)
     except Exception as error:

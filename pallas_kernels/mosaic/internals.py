@@ -22,6 +22,7 @@ from jax.extend.mlir.dialects import arith
 from jaxlib.mlir.dialects import gpu, llvm, nvvm
 from jaxtyping import Array
 
+from pallas_kernels.chains.link import WAIT
 from pallas_kernels.mosaic.common import LANES, STRIP, SWIZZLE_ROWS, SWIZZLED, Ref
 
 logger = logging.getLogger("pallas_kernels")
@@ -54,6 +55,22 @@ def share_compiled_kernels() -> None:
         return serialize(module, **options)
 
     core._run_serde_pass = without_serial_number
+
+
+# Dependent launch
+
+
+@plgpu.inline_mgpu()
+def await_inputs(_: Any) -> None:
+    """In a chain, lets the next kernel start, and waits until all before this one have ended.
+
+    Until then a kernel must write nothing, and may read only what no Mosaic kernel writes. Every
+    thread block must get here. Outside a chain it does nothing, whereas Pallas's own wait would
+    start the kernel beside one of XLA's, which may be writing anything.
+    """
+    if utils.get_arch().major >= 9:
+        ptx = f"griddepcontrol.launch_dependents; {WAIT};"
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], ptx, "~{memory}", has_side_effects=True)
 
 
 # The L2 hint

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.mosaic import common
+from pallas_kernels.mosaic import common, internals
 from pallas_kernels.mosaic.common import LANES, Ref, load_vector
 from pallas_kernels.norm.types import Normed
 from pallas_kernels.norm.xla import sum_partials
@@ -46,7 +46,7 @@ def results(x: Normed) -> tuple[Any, Any]:
 def settle(
     refs: Normed, row: Array | int, meanwhile: Callable[[], None] = lambda: None
 ) -> tuple[Row, Row]:
-    """A row of the residual's value, and of its norm. `meanwhile` overlaps the loads."""
+    """A row of the residual's value, and of its norm. `meanwhile` overlaps the wait for it."""
     residual, width = refs.residual, refs.shape[1]
 
     def rms_norm(row: Row, weight: Row) -> Row:
@@ -62,10 +62,11 @@ def settle(
     # Weights come from DRAM, so they are asked for first.
     norm, weight = (None if ref is None else load(ref) for ref in (residual.norm, refs.weight))
     scalar = None if residual.scalar is None else residual.scalar[0].astype(jnp.float32)
+    meanwhile()
+    internals.await_inputs()
     stacked: Ref = residual.terms
     partials = [load(stacked.at[i, row]) for i in range(0 if stacked is None else stacked.shape[0])]
     hidden = load(residual.hidden.at[row])
-    meanwhile()
     if partials:
         added = [sum_partials(piece) for piece in zip(*partials, strict=True)]
         added = added if norm is None else rms_norm(added, norm)

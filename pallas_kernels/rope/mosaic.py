@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from kv_layout import Pool
-from pallas_kernels.mosaic import common
+from pallas_kernels.mosaic import common, internals
 from pallas_kernels.mosaic.common import LANES, Ref, div, load_vector, rem
 from pallas_kernels.norm.xla import sum_partials
 from pallas_kernels.quantized import E4M3, scale_for
@@ -69,22 +69,24 @@ def rotate_and_write(
         token, run = (split(lax.axis_index("block"), runs) for split in (div, rem))
         own = Rotation(*(load_vector(ref.at[token]) for ref in angles))
 
-        def load_run(first: Array, count: int) -> list[Halves]:
-            """Loads a run of heads before any is stored: the compiler cannot reorder the two."""
-            return [
-                load(*(qkv_ref.at[split, token, first + head] for split in range(splits)))
-                for head in range(count)
-            ]
+        def load_head(head: Array) -> Halves:
+            return load(*(qkv_ref.at[split, token, head] for split in range(splits)))
+
+        def load_runs(count: int, *firsts: Array) -> list[list[Halves]]:
+            """Loads runs of heads before any is stored: the compiler cannot reorder the two."""
+            internals.await_inputs()
+            return [[load_head(first + n) for n in range(count)] for first in firsts]
 
         def queries() -> None:
             weight, first = None if norms[0] is None else load(norms[0]), run * q_run
-            for head, q in enumerate(load_run(first, q_run)):
+            (run_of_heads,) = load_runs(q_run, first)
+            for head, q in enumerate(run_of_heads):
                 store(q_ref.at[token, first + head], finish_head(q, eps, weight, own))
 
         def keys_and_values() -> None:
             weight, first = None if norms[1] is None else load(norms[1]), (run - q_runs) * kv_run
             layer, page, offset = places[0][0], places[1][token], places[2][token]
-            keys, values = (load_run(start + first, kv_run) for start in (heads, heads + kv_heads))
+            keys, values = load_runs(kv_run, heads + first, heads + kv_heads + first)
 
             @pl.when(page >= 0)
             def _() -> None:

@@ -140,6 +140,7 @@ def interpreter(monkeypatch):
     monkeypatch.setattr(common, "kernel", barrier.kernel)
     monkeypatch.setattr(internals, "synchronize", barrier.synchronize)
     monkeypatch.setattr(internals, "cp_async_commit", lambda: None)
+    monkeypatch.setattr(internals, "await_inputs", lambda: None)
     monkeypatch.setattr(internals, "hint_last_copy", lambda: None)
     monkeypatch.setattr(internals, "cp_async_wait", lambda pending: None)
     params = plgpu.InterpretGPUParams(detect_races=True)

@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.spans import sink_weight
-from pallas_kernels.mosaic import common
+from pallas_kernels.mosaic import common, internals
 from pallas_kernels.mosaic.common import LANES, Ref, div, load_vector
 
 _TILE = 64  # splits, and channels
@@ -54,6 +54,7 @@ def _one_by_one(
         token, head = map(lax.axis_index, ("token", "head"))
         sequence, column = sequences[token], columns[token, head]
         ours = jnp.maximum(sequence, 0), div(head, heads // kv_heads)
+        internals.await_inputs()
         mean = _mean(
             [log_weights[*ours, split, column] for split in range(splits)],
             [load_vector(means.at[*ours, split, column]) for split in range(splits)],
@@ -92,6 +93,7 @@ def _as_tiles(
         sequence, channels = sequences[token], pl.ds(part * _TILE, _TILE)
         kv_head, column = div(head, heads // kv_heads), columns[token, head]
         ours = jnp.maximum(sequence, 0), kv_head, slice(None), column
+        internals.await_inputs()
         tile = plgpu.load(means.at[*ours, channels], layout=layout, optimized=False)
         logs = plgpu.load(log_weights.at[ours], layout=layout.reduce(1), optimized=False)
         logs = common.across(logs, _TILE)

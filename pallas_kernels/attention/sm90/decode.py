@@ -30,7 +30,7 @@ from pallas_kernels.attention.sm90.merge import as_matmul
 from pallas_kernels.attention.sm90.ring import BLOCK, Keys, Pieces, Ring
 from pallas_kernels.attention.sm90.tuning import DecodePlan
 from pallas_kernels.attention.spans import Spans, oldest_key, sink_weight
-from pallas_kernels.mosaic import common, hopper
+from pallas_kernels.mosaic import common, hopper, internals
 from pallas_kernels.mosaic.common import SWIZZLE_ROWS, SWIZZLED, Ref, div, down, iota, rem
 from pallas_kernels.mosaic.hopper import store_transposed
 
@@ -113,7 +113,7 @@ def _attend(
         end = spans.ends[i]
         past = end - (spans.starts[i + 1] - spans.starts[i])
         first = oldest_key(past, window)
-        keys = Keys(pool, pieces, spans.table.at[i], layer_ref[0], head, first, end, once=True)
+        keys = Keys(pool, pieces, spans.table.at[i], layer_ref[0], head, first, end, past)
         blocks = jnp.where(past < end, div(end + BLOCK - 1, BLOCK) - div(first, BLOCK), 0)
         before = div(blocks * split, plan.splits)
         steps = div(blocks * (split + 1), plan.splits) - before
@@ -134,10 +134,11 @@ def _attend(
         def _compute() -> None:
             if plan.buffers.loaders > 1:
                 plgpu.set_max_registers(256, action="increase")
-            for n in range(count):
-                tile = i * kv_heads + head if tiles is None else tiles_ref[i, head, n]
-                plgpu.copy_gmem_to_smem(q_ref.at[tile], q_smem.at[pl.ds(n * rows, rows)], q_landed)
+            own = [i * kv_heads + head if tiles is None else tiles_ref[i, head, n] for n in range(count)]
             scale = spans.scales[i] * math.log2(math.e)
+            internals.await_inputs()
+            for n, tile in enumerate(own):
+                plgpu.copy_gmem_to_smem(q_ref.at[tile], q_smem.at[pl.ds(n * rows, rows)], q_landed)
 
             def add_block(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
                 out, old_max, row_sums = state

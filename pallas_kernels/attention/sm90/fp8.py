@@ -72,7 +72,7 @@ class ConvertingRing(Ring):
         rows = values.shape[1]
         pieces = [keys.piece(block * BLOCK + start) for start in range(0, BLOCK, rows)]
         pitch = self.scales.shape[1] // len(pieces)
-
+        keys.await_written(block)
         count = 2 * self._parts // self.loaders
 
         @pl.loop(0, count)

@@ -32,6 +32,7 @@ class GatheringRing(Ring):
     def load(self, step: Array, keys: Keys, block: Array) -> None:
         """Starts items `2 * step` and `2 * step + 1`. Later calls, or `drain`, complete them."""
         values, rows = keys.pieces.values, keys.pieces.rows
+        keys.await_written(block)
 
         @pl.loop(0, 2)
         def _(kind: Array) -> None:

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from pallas_kernels.attention.mosaic.merge import Means, Merged
 from pallas_kernels.attention.spans import sink_weight
-from pallas_kernels.mosaic import common, hopper
+from pallas_kernels.mosaic import common, hopper, internals
 from pallas_kernels.mosaic.common import SWIZZLE_ROWS, SWIZZLED, Ref, div
 
 _CHANNELS = 64  # of one matmul
@@ -37,6 +37,7 @@ def as_matmul(
         token, head, part = map(lax.axis_index, ("token", "head", "part"))
         sequence, column = sequences[token], columns[token, head]
         target = out.at[token, head, pl.ds(part * _CHANNELS, _CHANNELS)]
+        internals.await_inputs()
 
         @pl.when(sequence < 0)
         def _() -> None:

@@ -48,7 +48,17 @@ class Keys(NamedTuple):
     head: Array
     first: Array
     end: Array
-    once: bool = False  # no other thread block reads them
+    past: Array | None = None  # in decode, how many keys earlier steps wrote
+
+    @property
+    def once(self) -> bool:
+        """Whether no other thread block reads them."""
+        return self.past is not None
+
+    def await_written(self, block: Array) -> None:
+        """Only a block with new keys waits for the kernel before this one."""
+        if self.past is not None:
+            pl.when((block + 1) * BLOCK > self.past)(lambda: internals.await_inputs())
 
     def piece(self, position: Array) -> Array:
         """The piece that holds this key, or the nearest one: other pages may not exist."""
@@ -120,6 +130,7 @@ class Ring:
         rows = keys.pieces.rows
         # Read the page table before waiting for a buffer, to hide its latency.
         pieces = {start: keys.piece(block * BLOCK + start) for start in range(0, BLOCK, rows)}
+        keys.await_written(block)
         for item, offset in ((2 * step, 0), (2 * step + 1, keys.value_offset)):
             slot = rem(item, self.slots)
             self.await_free(item)

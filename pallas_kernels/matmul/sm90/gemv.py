@@ -21,7 +21,7 @@ from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.matmul.sm90 import tuning
 from pallas_kernels.matmul.sm90.stream import Buffers, Combine, Stream
 from pallas_kernels.matmul.sm90.weights import TILE
-from pallas_kernels.mosaic import common, hopper
+from pallas_kernels.mosaic import common, hopper, internals
 from pallas_kernels.mosaic.common import SWIZZLE_ROWS, Ref
 from pallas_kernels.norm import mosaic as norm
 from pallas_kernels.norm.types import Normed
@@ -70,8 +70,9 @@ def matmul(
                 norm.store(row, _activate(x, meanwhile=stream.start))
                 plgpu.barrier_arrive(ready)
             else:
-                hopper.copy_run(x.at[0], row, ready)
                 stream.start()
+                internals.await_inputs()
+                hopper.copy_run(x.at[0], row, ready)
 
         def store(out: Float[Array, "tile rows"]) -> None:
             target = out_ref.at[split, 0, pl.ds(tile * TILE, TILE)]
@@ -102,9 +103,10 @@ def matmul(
 
 
 def _activate(x: Gated, meanwhile: Callable[[], None]) -> norm.Row:
-    partials = [norm.load(x.terms.at[i, 0]) for i in range(x.terms.shape[0])]
     block = x.block[0]
     meanwhile()
+    internals.await_inputs()
+    partials = [norm.load(x.terms.at[i, 0]) for i in range(x.terms.shape[0])]
     factors = norm.load(x.factors.at[0, block])
     return [
         x.activation(sum_partials(own)) * factor

@@ -19,6 +19,7 @@ from pallas_kernels.grouped import Grouped
 from pallas_kernels.matmul.sm90.grouped import GroupedWeights
 from pallas_kernels.matmul.sm90.tuning import MAX_ROWS, Plan, Streamed
 from pallas_kernels.matmul.sm90.weights import TILE, Place, Weights
+from pallas_kernels.mosaic import internals
 from pallas_kernels.mosaic.common import WGMMA, Ref, across, div, rem, swizzled
 from pallas_kernels.quantized import weights_only
 
@@ -78,9 +79,14 @@ class Stream:
         self._steps = stop - self._first
 
     def start(self) -> None:
+        """Loads the first stages. Only their rows wait for the kernel before this one."""
         if exponents := self._buffers.exponents:
             pl.when(self._wg == 0)(lambda: self._weights.load_exponents(self._place, *exponents))
-        pl.loop(0, jnp.minimum(self._plan.stages, self._steps))(self._load)
+        first_stages = pl.loop(0, jnp.minimum(self._plan.stages, self._steps))
+        first_stages(self._load_weights)
+        if self._x is not None:
+            internals.await_inputs()
+            first_stages(self._load_rows)
 
     def finish(
         self,
@@ -103,7 +109,9 @@ class Stream:
             def _() -> None:
                 if weights.converts:
                     plgpu.commit_smem()  # every warp has read the stage into its registers
-                self._load(step + stages)
+                self._load_weights(step + stages)
+                if self._x is not None:
+                    self._load_rows(step + stages)
 
         def accumulate(*accs: Ref) -> list[Array]:
             @pl.loop(0, self._steps)
@@ -140,17 +148,17 @@ class Stream:
     def _slot(self, step: Array) -> Array:
         return self._wg * self._plan.stages + rem(step, self._plan.stages)
 
-    def _inputs(self, step: Array) -> Any:
-        return pl.ds((self._first + step) * self._plan.size, self._plan.size)
-
-    def _load(self, step: Array) -> None:
-        x = self._buffers.x.at[self._slot(step)]
-        stage = self._weights.stage(self._buffers.weights, self._slot(step))
-        filled = self._buffers.filled.at[self._slot(step)]
-        once = x.shape[0] < MAX_ROWS  # or other tiles of rows are likely to want these weights
+    def _load_weights(self, step: Array) -> None:
+        buffers, slot = self._buffers, self._slot(step)
+        stage, filled = self._weights.stage(buffers.weights, slot), buffers.filled.at[slot]
+        once = buffers.x.shape[1] < MAX_ROWS  # or other tiles of rows are likely to want them
         self._weights.load(self._place, self._first + step, stage, filled, once=once)
-        if self._x is not None:
-            plgpu.copy_gmem_to_smem(self._x.at[:, self._inputs(step)], x, filled)
+
+    def _load_rows(self, step: Array) -> None:
+        buffers, slot, size = self._buffers, self._slot(step), self._plan.size
+        rows: Ref = self._x
+        inputs = rows.at[:, pl.ds((self._first + step) * size, size)]
+        plgpu.copy_gmem_to_smem(inputs, buffers.x.at[slot], buffers.filled.at[slot])
 
     def _add_up(self, sums: list[Array], then: Callable[[list[Array]], None]) -> None:
         """Adds up every warpgroup's sums in the first one, which passes them to `then`."""

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.matmul.sm90 import tuning
 from pallas_kernels.matmul.sm90.stream import Buffers, Combine, Stream
 from pallas_kernels.matmul.sm90.weights import TILE
-from pallas_kernels.mosaic import common, hopper
+from pallas_kernels.mosaic import common, hopper, internals
 from pallas_kernels.mosaic.common import STRIP, Ref
 
 
@@ -41,6 +41,8 @@ def matmul(
         tile, split = map(lax.axis_index, ("tile", "split"))
         row_tile = lax.axis_index("rows") if row_tiles > 1 else 0
         own_rows = pl.ds(row_tile * rows, rows)
+        if experts is not None:
+            internals.await_inputs()
         expert = 0 if experts is None else experts[row_tile]
 
         def store(out: Float[Array, "tile rows"]) -> None:
