@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,7 @@ from gemma4_yoco.models.weight_spec import WeightSpec
 from kv_layout import Pool
 from pallas_kernels import Backend
 from pallas_kernels.matmul.gated import Gated
+from pallas_kernels.norm.api import add_norm, sum_of_norms
 from pallas_kernels.norm.types import Normed, Residual
 from pallas_kernels.norm.xla import rms_norm, sum_partials
 
@@ -95,7 +97,8 @@ class Mixture(nnx.Module):
         self.router_in = param(
             WeightSpec.tensor(f"{name}.router.scale", hidden, mean=30.0, std=3.0)
         )
-        self.router = Router(matrix(f"{name}.router.proj", count, hidden), config.experts.chosen)
+        projection = matrix(f"{name}.router.proj", count, hidden)
+        self.router = Router(projection, config.experts.chosen, scale=hidden**-0.5)
         self.gains = param(
             WeightSpec.tensor(f"{name}.router.per_expert_scale", count, mean=1, std=0.1)
         )
@@ -109,15 +112,15 @@ class Mixture(nnx.Module):
         self.dense_out = norm_weight(f"{name}.post_feedforward_layernorm_1", hidden)
 
     def __call__(self, dense: Residual, context: LayerContext) -> Residual:
-        assert dense.terms is not None
-        hidden = context.occupied(dense.hidden)
-        x = rms_norm(hidden, self.router_in[...], self.eps) * hidden.shape[1] ** -0.5
-        chosen, weights = self.router(x.astype(hidden.dtype))
-        x = rms_norm(hidden, self.experts_in[...], self.eps).astype(hidden.dtype)
-        sparse = self.experts(x, chosen, weights * self.gains[...][chosen], context)
-        both = rms_norm(sum_partials(dense.terms), self.dense_out[...], self.eps)
-        both += rms_norm(sparse, self.experts_out[...], self.eps)
-        return Residual(dense.hidden, both.astype(hidden.dtype)[None])
+        own, backend = Residual(dense.hidden), context.backend
+        _, x = add_norm(own, self.experts_in[...], self.eps, backend=backend)
+        assert x is not None
+        *_, choices = self.router(
+            Normed(own, self.router_in[...], self.eps), context, self.gains[...]
+        )
+        sparse = self.experts(x, choices, context)
+        parts: Any = [(dense.terms, self.dense_out[...]), (sparse, self.experts_out[...])]
+        return Residual(dense.hidden, sum_of_norms(parts, self.eps, x.dtype, backend=backend)[None])
 
 
 class Gemma4Layer(nnx.Module):

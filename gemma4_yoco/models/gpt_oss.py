@@ -49,9 +49,8 @@ class GptOssLayer(nnx.Module):
         self, residual: Residual, _: None, pool: Pool, context: LayerContext
     ) -> tuple[Residual, Pool]:
         residual, pool = self.attention(self.attention_in(residual), pool, context)
-        hidden, x = self.experts_in.now(residual, context.backend)
-        x = context.occupied(x)
-        return Residual(hidden, self.experts(x, *self.router(x), context)[None]), pool
+        hidden, x, choices = self.router(self.experts_in(residual), context)
+        return Residual(hidden, self.experts(x, choices, context)), pool
 
 
 class GptOss(Decoder):

@@ -32,12 +32,12 @@ def attend(
         age = position[:, None] - keys
         visible = ours[:, None] & (keys >= 0) & (keys <= horizon[:, None]) & (age < window)
         kv = read_kv(pool, pool.slab_index(pages, layer), keys % pool.page_size, jnp.float32)
-        kv = jnp.where(((pages >= 0) & (pages < pool.num_pages))[:, None, None, None], kv, jnp.nan)
-        k, v = jnp.where(visible.any(0)[:, None, None, None], kv, 0).swapaxes(0, 1)
-        scores = scale * jnp.einsum("thgd,khd->thgk", grouped, k, precision="highest")
+        kv = jnp.where(((pages >= 0) & (pages < pool.num_pages))[:, None], jnp.stack(kv), jnp.nan)
+        k, v = jnp.where(visible.any(0)[:, None], kv, 0)
+        scores = scale * jnp.einsum("thgd,hkd->thgk", grouped, k, precision="highest")
         scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
         weights = jax.nn.softmax(jnp.concatenate([scores, sink], axis=-1))[..., :-1]
-        values = jnp.einsum("thgk,khd->thgd", weights, v, precision="highest")
+        values = jnp.einsum("thgk,hkd->thgd", weights, v, precision="highest")
         return jnp.where(ours[:, None, None, None], values, out)
 
     out = jax.lax.fori_loop(0, batch.num_seqs, one_sequence, jnp.zeros_like(grouped))

@@ -29,12 +29,18 @@ def sink_weight(sink: Array, row_max: Array) -> Array:
 
 def read_kv(
     pool: Pool, slabs: Int[Array, " keys"], offsets: Int[Array, " keys"], dtype: DTypeLike
-) -> Float[Array, "keys 2 kv_heads dim"]:
-    kv = pool.slabs[slabs, :, :, offsets]
-    if pool.scales is not None:
-        scales = pool.scales.reshape(pool.slabs.shape[:-1])[slabs, :, :, offsets]
-        kv = dequantize(FP8(kv.view(E4M3), scales), dtype)
-    return kv.astype(dtype)
+) -> list[Float[Array, "kv_heads keys dim"]]:
+    """Keys and values, gathered in the order that a matmul reads, so that none is transposed."""
+    heads = pool.group.kv_heads
+
+    def read(kind: int) -> Array:
+        rows = ((slabs * 2 + kind) * heads + jnp.arange(heads)[:, None]) * pool.page_size + offsets
+        own = pool.data.reshape(-1, pool.group.head_dim)[rows]
+        if pool.scales is not None:
+            own = dequantize(FP8(own.view(E4M3), pool.scales.reshape(-1)[rows]), dtype)
+        return own.astype(dtype)
+
+    return [read(0), read(1)]
 
 
 class Spans(NamedTuple):

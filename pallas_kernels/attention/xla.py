@@ -111,13 +111,13 @@ def _attend_tile(
         # Past the end, read the last key again: what lies there may be NaN, and 0 x NaN is NaN.
         page, token = jnp.divmod(jnp.minimum(keys, stop - 1), pool.page_size)
         slab = pool.slab_index(spans.table[sequence, page % spans.table.shape[1]], layer)
-        k, v = read_kv(pool, slab, token, q.dtype).swapaxes(0, 1)
-        scores = einsum("thgd,khd->htgk", queries, k) * spans.scales[sequence]
+        k, v = read_kv(pool, slab, token, q.dtype)
+        scores = einsum("thgd,hkd->htgk", queries, k) * spans.scales[sequence]
         visible = (keys <= horizons[:, None]) & (keys >= oldest_key(positions, window)[:, None])
         scores = jnp.where(visible[:, None], scores, -jnp.inf)
         new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
-        out = out * decay + einsum("htgk,khd->htgd", weights.astype(v.dtype), v)
+        out = out * decay + einsum("htgk,hkd->htgd", weights.astype(v.dtype), v)
         return out, new_max, row_sum * decay + weights.sum(-1, keepdims=True)
 
     rows = (queries.shape[1], size, queries.shape[2])

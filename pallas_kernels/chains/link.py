@@ -28,7 +28,9 @@ WAIT = "griddepcontrol.wait"  # a kernel with this instruction may start early
 
 _LEAST_KERNELS = 4  # fewer gain too little to be compiled apart from their program
 _TYPED_FFI = 4
-_VIEWS = {f"stablehlo.{name}" for name in ("reshape", "broadcast_in_dim", "slice", "convert")}
+_VIEWS = {
+    f"stablehlo.{name}" for name in ("reshape", "broadcast_in_dim", "slice", "convert", "pad")
+}
 _CONTROL_FLOW = {f"stablehlo.{name}" for name in ("while", "case", "if")}
 
 
@@ -39,12 +41,14 @@ def link(lowered: Lowered) -> Kernels:
     symbols = ir.SymbolTable(module.operation)
 
     @cache
-    def has_kernels(function: str) -> bool:
-        ops = (op for block in _blocks(symbols[function]) for op in block)
-        return any(_may_start_early(op) or is_inlined(op) for op in ops)
+    def is_in_the_way(function: str) -> bool:
+        """Whether a chain may pass through it: it has kernels, or returns a view, as `jnp.pad`."""
+        ops = [op for block in _blocks(symbols[function]) for op in block]
+        returns_view = any(isinstance(_source(x).owner, ir.Block) for x in ops[-1].operands)
+        return returns_view or any(_may_start_early(op) or is_inlined(op) for op in ops)
 
     def is_inlined(op: Op) -> bool:
-        return isinstance(op, func.CallOp) and has_kernels(op.callee.value)
+        return isinstance(op, func.CallOp) and is_in_the_way(op.callee.value)
 
     @cache
     def name_of(attribute: ir.StringAttr, early: bool) -> str:
@@ -82,7 +86,9 @@ class _Chain:
         inputs = [_source(operand) for operand in kernel.operands]
         overwritten = self._written.intersection(inputs[i] for i in _aliases(kernel).values())
         return all(x in self._written or x not in self._pending for x in inputs) and all(
-            reader == kernel or reader in self.kernels for x in overwritten for reader in _readers(x)
+            reader == kernel or reader in self.kernels
+            for x in overwritten
+            for reader in _readers(x)
         )
 
     def add(self, kernel: Op) -> None:
@@ -239,7 +245,8 @@ def _is_view(op: Op) -> bool:
     old, new = op.operands[0].type, op.results[0].type
     axes = list(op.broadcast_dimensions) if isinstance(op, stablehlo.BroadcastInDimOp) else []
     alike = old.element_type == new.element_type and math.prod(old.shape) == math.prod(new.shape)
-    return alike and axes == sorted(axes)
+    shifts = isinstance(op, stablehlo.PadOp) and any(op.edge_padding_low)
+    return alike and axes == sorted(axes) and not shifts
 
 
 def _source(value: Value) -> Value:
@@ -250,4 +257,5 @@ def _source(value: Value) -> Value:
 
 def _readers(value: Value) -> Iterator[Op]:
     for use in value.uses:
-        yield from _readers(use.owner.results[0]) if _is_view(use.owner) else [use.owner]
+        is_viewed = use.operand_number == 0 and _is_view(use.owner)
+        yield from _readers(use.owner.results[0]) if is_viewed else [use.owner]

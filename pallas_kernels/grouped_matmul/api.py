@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backend import Backend, implementation
-from pallas_kernels.grouped_matmul import reference
+from pallas_kernels.grouped_matmul.reference import Experts
+from pallas_kernels.norm.xla import sum_partials
 from pallas_kernels.quantized import Quantized
 
 
@@ -32,20 +33,32 @@ def experts(
 
     The Mosaic backend has kernels where `hidden` and `size` are multiples of 64.
     """
-    (count, hidden, size), tokens = down.shape, len(x)
+    stack = Experts(gate_up, down, gate_up_bias, down_bias, glu, interleaved)  # type: ignore[call-arg]
+    return sum_partials(partial_sums(x, chosen, weights, stack, backend)).astype(x.dtype)
+
+
+def partial_sums(
+    x: Float[Array, "tokens hidden"],
+    chosen: Int[Array, "tokens k"],
+    weights: Float[Array, "tokens k"],
+    stack: Experts,
+    backend: Backend,
+) -> Float[Array, "splits tokens hidden"]:
+    """As `experts`, but a lone token's choices may be left for the next kernel to add up."""
+    (count, hidden, size), tokens = stack.down.shape, len(x)
     for name, array, shape in (
         ("x", x, (tokens, hidden)),
         ("chosen", chosen, (tokens, chosen.shape[-1])),
         ("weights", weights, chosen.shape),
-        ("gate_up", gate_up, (count, 2 * size, hidden)),
-        ("gate_up_bias", gate_up_bias, (count, 2 * size)),
-        ("down_bias", down_bias, (count, hidden)),
+        ("gate_up", stack.gate_up, (count, 2 * size, hidden)),
+        ("gate_up_bias", stack.gate_up_bias, (count, 2 * size)),
+        ("down_bias", stack.down_bias, (count, hidden)),
     ):
         if array is not None and array.shape != shape:
             raise ValueError(f"{name} must be {shape}, not {array.shape}")
-    arrays = jax.tree.map(jnp.asarray, (gate_up, down, gate_up_bias, down_bias))
-    stack = reference.Experts(*arrays, glu, interleaved)  # type: ignore[call-arg]
     module = implementation("grouped_matmul", backend)
     if Backend(backend).is_mosaic and not module.suits(stack):
         module = implementation("grouped_matmul", Backend.XLA)
-    return module.mix(jnp.asarray(x), chosen, weights.astype(jnp.float32), stack).astype(x.dtype)
+    x, stack = jax.tree.map(jnp.asarray, (x, stack))
+    out = module.mix(x, chosen, weights.astype(jnp.float32), stack)
+    return out if out.ndim == 3 else out.astype(x.dtype)[None]

@@ -1,6 +1,7 @@
 """The experts on Hopper: two launches of the tiled GEMM, over the tiles of rows in use.
 
 The first has the biases and the GLU fused in. XLA sorts the pairs before, and weights them after.
+A lone token needs neither, and has kernels of its own.
 """
 
 import jax
@@ -9,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.grouped import Grouped
 from pallas_kernels.grouped_matmul.reference import Experts
 from pallas_kernels.grouped_matmul.tiles import Tiles
-from pallas_kernels.matmul.sm90 import tiled_gemm
+from pallas_kernels.matmul.sm90 import expert_gemv, tiled_gemm
 from pallas_kernels.matmul.sm90.stream import streamed
 
 
@@ -27,11 +28,13 @@ def mix(
     chosen: Int[Array, "tokens k"],
     weights: Float[Array, "tokens k"],
     experts: Experts,
-) -> Float[Array, "tokens hidden"]:
-    tiles = Tiles.of(chosen, experts.count)
-    shape = (*tiles.tokens.shape, -1)
+) -> Float[Array, "*choices tokens hidden"]:
     gate_up = streamed(experts.gate_up, 2, experts.gate_up_bias, experts.interleaved)
     down = streamed(experts.down, 1, experts.down_bias)
+    if len(x) == 1:
+        return expert_gemv.mix(x, chosen, weights, ((gate_up, experts.glu), down), experts.count)
+    tiles = Tiles.of(chosen, experts.count)
+    shape = (*tiles.tokens.shape, -1)
     inner = tiled_gemm.matmul(x[tiles.tokens], gate_up, experts.glu, tiles.experts).reshape(shape)
     outputs = tiled_gemm.matmul(inner, down, experts=tiles.experts)
     return tiles.combine(outputs.reshape(shape), weights)

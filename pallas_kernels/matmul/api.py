@@ -39,7 +39,7 @@ def matmul(x: Rows | Gated, weight: Weight, *, backend: Backend) -> PartialSums:
     if isinstance(x, Gated):
         if (mosaic := _mosaic(backend)) and mosaic.fuses(x.shape[0], weight, gated=False):
             return mosaic.row_matmul(x, weight, None)[0]
-        x = x.value()
+        x = kernels.gate(x) if (kernels := _epilogues(x.shape, backend)) else x.value()
     return _matmul(x, weight, None, backend)
 
 
@@ -93,6 +93,22 @@ def normed_matmul(
     hidden, normed = add_norm(x.residual, x.weight, x.eps, backend=backend)
     normed = hidden if normed is None else normed
     return hidden, normed, _matmul(normed, weight, activation, backend)
+
+
+def add_bias(
+    partials: PartialSums, bias: Float[Array, " outputs"], backend: Backend
+) -> PartialSums:
+    if kernels := _epilogues(partials.shape[1:], backend):
+        return kernels.add_bias(partials, bias)[None]
+    return (sum_partials(partials) + bias).astype(partials.dtype)[None]
+
+
+def _epilogues(shape: tuple[int, ...], backend: Backend) -> ModuleType | None:
+    return (
+        mosaic.epilogues
+        if (mosaic := _mosaic(backend)) and mosaic.epilogues.suits(*shape)
+        else None
+    )
 
 
 def _mosaic(backend: Backend) -> ModuleType | None:

@@ -85,6 +85,11 @@ def store_small(ref: Ref, x: Array) -> None:
 
 
 def load_vector(ref: Ref) -> Array:
-    """Loads a multiple of 128 values from global memory, spread over the warpgroup, as float32."""
-    layout = plgpu.Layout.WG_STRIDED(ref.shape, vec_size=math.gcd(ref.shape[0] // LANES, 4))
+    """Loads values from global memory as float32, spread over the warpgroup.
+
+    Unless they are a multiple of 128, they are spread over every four lanes.
+    """
+    layout: Any = WGMMA.reduce(0)
+    if ref.shape[0] % LANES == 0:
+        layout = plgpu.Layout.WG_STRIDED(ref.shape, vec_size=math.gcd(ref.shape[0] // LANES, 4))
     return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)

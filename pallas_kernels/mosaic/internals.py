@@ -60,17 +60,22 @@ def share_compiled_kernels() -> None:
 # Dependent launch
 
 
-@plgpu.inline_mgpu()
-def await_inputs(_: Any) -> None:
+def await_inputs(*, next_may_start: bool = True) -> None:
     """In a chain, lets the next kernel start, and waits until all before this one have ended.
 
     Until then a kernel must write nothing, and may read only what no Mosaic kernel writes. Every
     thread block must get here. Outside a chain it does nothing, whereas Pallas's own wait would
     start the kernel beside one of XLA's, which may be writing anything.
     """
-    if utils.get_arch().major >= 9:
-        ptx = f"griddepcontrol.launch_dependents; {WAIT};"
-        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], ptx, "~{memory}", has_side_effects=True)
+    ptx = "griddepcontrol.launch_dependents; " * next_may_start + f"{WAIT};"
+
+    @plgpu.inline_mgpu()
+    def wait(_: Any) -> None:
+        if utils.get_arch().major >= 9:
+            void = ir.Type.parse("!llvm.void")
+            llvm.inline_asm(void, [], ptx, "~{memory}", has_side_effects=True)
+
+    wait()
 
 
 # The L2 hint
@@ -172,7 +177,7 @@ def _cp_async(lines: list[str], *operands: Any, target_type: Any = _TARGET) -> N
         offset = arith.addi(arith.muli(row, mgpu.c(source.type.shape[-1], i64)), column)
         origin = utils.getelementptr(utils.memref_ptr(source), [offset], _integer_like(source))
         origin = llvm.addrspacecast(ir.Type.parse("!llvm.ptr<1>"), origin)
-        home = llvm.ptrtoint(i32, _shared_pointer(target, place))
+        home = llvm.ptrtoint(i32, _pointer(target, place))
         ptx = "{ " + "; ".join(lines) + "; }"
         arguments = [home, origin, size.registers.item()]
         llvm.inline_asm(ir.Type.parse("!llvm.void"), arguments, ptx, "r,l,r", has_side_effects=True)
@@ -184,7 +189,7 @@ def _integer_like(ref: Any) -> Any:
     return ir.IntegerType.get_signless(utils.bitwidth(ref.type.element_type))
 
 
-def _shared_pointer(buffer: Any, place: Any) -> Any:
+def _pointer(buffer: Any, place: Any) -> Any:
     offset = place.registers.item()
     return utils.getelementptr(utils.memref_ptr(buffer), [offset], _integer_like(buffer))
 
@@ -201,7 +206,7 @@ def widen_fp8_row(_: Any, buffer: Any, place: Any) -> None:
         ir.F32Type.get(),
     )
     layout = mgpu.WGStridedFragLayout((LANES * CHUNK,), CHUNK)  # one register a lane
-    first = _shared_pointer(buffer, place)
+    first = _pointer(buffer, place)
     scale = llvm.load(f32, utils.getelementptr(first, [CHUNK], i8))
     scale = mgpu.FragmentedArray.splat(scale, ()) * 2.0**8
     scale = mgpu.FragmentedArray.splat(scale.registers.item(), layout.shape, layout)
@@ -220,9 +225,21 @@ def widen_fp8_row(_: Any, buffer: Any, place: Any) -> None:
 def copy_chunk(_: Any, source: Any, first: Any, wanted: Any, target: Any, place: Any) -> None:
     """Copies a lane's 16 bytes within shared memory, or writes zeros if they are not `wanted`."""
     words = ir.VectorType.get((4,), ir.IntegerType.get_signless(32))
-    chunk = llvm.load(words, _shared_pointer(source, first))
+    chunk = llvm.load(words, _pointer(source, first))
     chunk = arith.select(wanted.registers.item(), chunk, mgpu.c(0, words))
-    llvm.store(chunk, _shared_pointer(target, place))
+    llvm.store(chunk, _pointer(target, place))
+
+
+def copy_shuffled(source: Ref, first: Array, order: list[int], target: Ref) -> None:
+    """Copies a lane's run of elements from global to shared memory, in another order."""
+
+    @plgpu.inline_mgpu(arg_types=(_SOURCE, _SCALAR, plgpu.RefType()))
+    def copy(_: Any, source: Any, first: Any, target: Any) -> None:
+        kind = ir.VectorType.get((len(order),), _integer_like(source))
+        run = llvm.load(kind, _pointer(source, first), alignment=16)
+        llvm.store(llvm.shufflevector(kind, run, run, order), _pointer(target, first), alignment=16)
+
+    copy(source, first, target)
 
 
 @plgpu.inline_mgpu()

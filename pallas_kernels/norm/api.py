@@ -1,3 +1,4 @@
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.backend import Backend, implementation
@@ -20,3 +21,19 @@ def add_norm(
     if weight is None:
         return hidden, None
     return hidden, xla.rms_norm(hidden, weight, eps).astype(hidden.dtype)
+
+
+def sum_of_norms(
+    parts: list[tuple[Float[Array, "_splits rows width"], Float[Array, " width"]]],
+    eps: float,
+    dtype: DTypeLike,
+    *,
+    backend: Backend,
+) -> Float[Array, "rows width"]:
+    """Norms each part's partial sums with its own weight, and adds them up."""
+    if Backend(backend).is_mosaic:
+        mosaic = implementation("norm", backend)
+        if mosaic.suits(len(parts[0][1])):
+            return mosaic.sum_of_norms(parts, eps, dtype)
+    norms = [xla.rms_norm(xla.sum_partials(terms), weight, eps) for terms, weight in parts]
+    return xla.sum_partials(norms).astype(dtype)

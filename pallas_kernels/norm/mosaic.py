@@ -5,6 +5,7 @@ the last 128 channels are a second piece, which overlaps the first.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.mosaic import common, internals
@@ -38,6 +40,23 @@ def add_norm(x: Normed) -> tuple[Float[Array, "rows width"], Float[Array, "rows 
     return common.kernel(add_norm, grid={"row": x.shape[0]}, out_type=results(x))(x)
 
 
+@jax.jit(static_argnames=("eps", "dtype"))
+def sum_of_norms(
+    parts: list[tuple[Array, Array]], eps: float, dtype: DTypeLike
+) -> Float[Array, "rows width"]:
+    _, rows, width = parts[0][0].shape
+
+    def sum_of_norms(parts: Ref, out: Ref) -> None:
+        row, weights = lax.axis_index("row"), [load(weight) for _, weight in parts]
+        internals.await_inputs()
+        sums = [_load_sum(terms, row) for terms, _ in parts]
+        norms = map(partial(_rms_norm, width, eps), sums, weights)
+        store(out.at[row], list(map(sum_partials, zip(*norms, strict=True))))
+
+    out_type = jax.ShapeDtypeStruct((rows, width), dtype)
+    return common.kernel(sum_of_norms, grid={"row": rows}, out_type=out_type)(parts)
+
+
 def results(x: Normed) -> tuple[Any, Any]:
     out = jax.ShapeDtypeStruct(x.shape, x.dtype)
     return out, None if x.weight is None else out
@@ -47,32 +66,39 @@ def settle(
     refs: Normed, row: Array | int, meanwhile: Callable[[], None] = lambda: None
 ) -> tuple[Row, Row]:
     """A row of the residual's value, and of its norm. `meanwhile` overlaps the wait for it."""
-    residual, width = refs.residual, refs.shape[1]
-
-    def rms_norm(row: Row, weight: Row) -> Row:
-        row = [x.astype(jnp.float32) for x in row]
-        squares = jnp.sum(row[0] * row[0])
-        if spare := width % LANES:
-            layout = plgpu.Layout.WG_STRIDED((LANES,), vec_size=1)
-            lane = plgpu.broadcasted_iota(jnp.int32, (LANES,), 0, layout=layout)
-            squares += jnp.sum(jnp.where(lane >= LANES - spare, row[1] * row[1], 0))
-        scale = lax.rsqrt(squares / width + refs.eps)
-        return [x * scale * w for x, w in zip(row, weight, strict=True)]
-
+    residual, rms_norm = refs.residual, partial(_rms_norm, refs.shape[1], refs.eps)
     # Weights come from DRAM, so they are asked for first.
     norm, weight = (None if ref is None else load(ref) for ref in (residual.norm, refs.weight))
     scalar = None if residual.scalar is None else residual.scalar[0].astype(jnp.float32)
     meanwhile()
     internals.await_inputs()
-    stacked: Ref = residual.terms
-    partials = [load(stacked.at[i, row]) for i in range(0 if stacked is None else stacked.shape[0])]
     hidden = load(residual.hidden.at[row])
-    if partials:
-        added = [sum_partials(piece) for piece in zip(*partials, strict=True)]
+    if residual.terms is not None:
+        added = _load_sum(residual.terms, row)
         added = added if norm is None else rms_norm(added, norm)
         hidden = [x + y for x, y in zip(hidden, added, strict=True)]
     hidden = [(x if scalar is None else x * scalar).astype(refs.dtype) for x in hidden]
     return hidden, hidden if weight is None else rms_norm(hidden, weight)
+
+
+def _load_sum(terms: Ref, row: Array | int) -> Row:
+    partials = [load(terms.at[split, row]) for split in range(terms.shape[0])]
+    return list(map(sum_partials, zip(*partials, strict=True)))
+
+
+def _rms_norm(width: int, eps: float, row: Row, weight: Row) -> Row:
+    row = [x.astype(jnp.float32) for x in row]
+    scale = lax.rsqrt(dot(row, row, width) / width + eps)
+    return [x * scale * w for x, w in zip(row, weight, strict=True)]
+
+
+def dot(a: Row, b: Row, width: int) -> Array:
+    total = jnp.sum(a[0] * b[0])
+    if spare := width % LANES:
+        layout = plgpu.Layout.WG_STRIDED((LANES,), vec_size=1)
+        lane = plgpu.broadcasted_iota(jnp.int32, (LANES,), 0, layout=layout)
+        total += jnp.sum(jnp.where(lane >= LANES - spare, a[1] * b[1], 0))
+    return total
 
 
 def load(ref: Ref) -> Row:
@@ -82,6 +108,16 @@ def load(ref: Ref) -> Row:
 def store(ref: Ref, row: Row) -> None:
     for piece, x in zip(_pieces(ref), row, strict=True):
         piece[...] = x.astype(ref.dtype)
+
+
+def store_once(first: Array, refs: tuple[Ref, Ref], rows: tuple[Row, Row]) -> None:
+    """Where every thread block has settled the same row, the `first` stores the `results`."""
+
+    @pl.when(first)
+    def _() -> None:
+        for ref, row in zip(refs, rows, strict=True):
+            if ref is not None:
+                store(ref.at[0], row)
 
 
 def _pieces(ref: Ref) -> list[Ref]:

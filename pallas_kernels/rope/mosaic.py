@@ -20,13 +20,15 @@ from pallas_kernels.rope.reference import Halves, finish_head
 from pallas_kernels.rope.types import Rotation
 
 _FEW_TOKENS = 128
+_FEW_SMALL_HEADS = 8  # tokens
 
 
-def suits(dim: int) -> bool:
-    return dim % (2 * LANES) == 0  # each half of a head is spread over the lanes
+def suits(dim: int, tokens: int, *, reduces: bool) -> bool:
+    """Each half of a head is spread over the lanes. A smaller one leaves most of them repeating."""
+    return dim % (2 * LANES) == 0 or (tokens <= _FEW_SMALL_HEADS and not reduces)
 
 
-@jax.jit(static_argnames=("heads", "eps", "v_eps"))
+@jax.jit(static_argnames=("heads", "eps", "v_eps", "k_is_v"))
 def rotate_and_write(
     qkv: Float[Array, "splits tokens all_heads dim"],
     rotation: Rotation,
@@ -37,10 +39,11 @@ def rotate_and_write(
     v_eps: float | None,
     q_norm: Float[Array, " dim"] | None,
     k_norm: Float[Array, " dim"] | None,
+    k_is_v: bool,
 ) -> tuple[Float[Array, "tokens heads dim"] | None, Pool]:
     splits, tokens, all_heads, dim = qkv.shape
     halves = pl.ds(0, dim // 2), pl.ds(dim // 2, dim // 2)
-    kv_heads, slabs, scales = (all_heads - heads) // 2, None, None
+    kv_heads, slabs, scales = (all_heads - heads) // (1 if k_is_v else 2), None, None
     # A warpgroup finishes its heads one after another, so few tokens get one for each head.
     q_run, kv_run = (1, 1) if tokens <= _FEW_TOKENS else (math.gcd(heads, 8), math.gcd(kv_heads, 4))
     q_runs, runs = heads // q_run, heads // q_run + kv_heads // kv_run
@@ -55,7 +58,7 @@ def rotate_and_write(
 
     def store(ref: Ref, head: Halves) -> None:
         for half, values in zip(halves, head, strict=True):
-            ref[half] = values.astype(ref.dtype)
+            common.store_small(ref.at[half], values)
 
     def store_kv(slab: Array, place: tuple[int, Array, Array], head: Halves) -> None:
         assert slabs is not None
@@ -86,7 +89,7 @@ def rotate_and_write(
         def keys_and_values() -> None:
             weight, first = None if norms[1] is None else load(norms[1]), (run - q_runs) * kv_run
             layer, page, offset = places[0][0], places[1][token], places[2][token]
-            keys, values = load_runs(kv_run, heads + first, heads + kv_heads + first)
+            keys, values = load_runs(kv_run, heads + first, all_heads - kv_heads + first)
 
             @pl.when(page >= 0)
             def _() -> None:

@@ -37,3 +37,9 @@ def rotate(
     q, k, v = jnp.split(sum_partials(qkv), [heads, (heads + qkv.shape[2]) // 2], axis=1)
     kv = (finish(k, eps, k_norm, rotation), finish(v, v_eps, None, None)) if k.size else None
     return finish(q, eps, q_norm, rotation) if heads else None, kv
+
+
+def with_keys_as_values(
+    qk: Float[Array, "splits tokens some_heads dim"], heads: int
+) -> Float[Array, "splits tokens all_heads dim"]:
+    return jnp.concatenate([qk, qk[:, :, heads:]], axis=2)

@@ -89,6 +89,10 @@ def convert_whole_arrays(stored, exponents, strip):
     return values.reshape(64, 64).astype(jnp.bfloat16)
 
 
+def copy_arranged_at_once(source, target):
+    target[...] = mxfp4.arrange(source[...][None])[0]
+
+
 def write_diagonal_at_once(row, first, group, stage):
     lines, size = stage.shape
     own = jnp.arange(size) // group == jnp.arange(lines)[:, None]
@@ -129,6 +133,7 @@ def interpreter(monkeypatch):
     monkeypatch.setattr(internals, "and_or", lambda word, mask, bits: word & mask | bits)
     monkeypatch.setattr(grouped, "write_diagonal", write_diagonal_at_once)
     monkeypatch.setattr(mxfp4, "convert", convert_whole_arrays)
+    monkeypatch.setattr(mxfp4, "copy_arranged", copy_arranged_at_once)
     monkeypatch.setattr(ampere, "copy_rows", copy_rows_at_once)
     monkeypatch.setattr(ampere, "copy_table", copy_table_at_once)
     monkeypatch.setattr(sm80.Keys, "row", look_up_at_once(sm80.Keys.row))
@@ -140,7 +145,7 @@ def interpreter(monkeypatch):
     monkeypatch.setattr(common, "kernel", barrier.kernel)
     monkeypatch.setattr(internals, "synchronize", barrier.synchronize)
     monkeypatch.setattr(internals, "cp_async_commit", lambda: None)
-    monkeypatch.setattr(internals, "await_inputs", lambda: None)
+    monkeypatch.setattr(internals, "await_inputs", lambda **_: None)
     monkeypatch.setattr(internals, "hint_last_copy", lambda: None)
     monkeypatch.setattr(internals, "cp_async_wait", lambda pending: None)
     params = plgpu.InterpretGPUParams(detect_races=True)

@@ -65,13 +65,15 @@ class Mixture:
 
 CORE = [
     Mixture("plain", 1),
+    Mixture("mxfp4", 1, like_gpt_oss=True, hidden=192, size=192),
     Mixture("plain", 150, like_gpt_oss=True, experts=4),
     Mixture("mxfp4", 8, like_gpt_oss=True, hidden=192, size=192),
     Mixture("fp8", 21, hidden=256),
     Mixture("nvfp4", 4, experts=3, hidden=64),
 ]
 WIDE = [
-    Mixture("q4_0", 1, False, 16, 8, 2816, 704),
+    *(Mixture(kind, 1, False, 16, 8, 2816, 704) for kind in ("plain", "fp8", "q4_0")),
+    Mixture("mxfp4", 1, True, 6, 4, 2880, 2880),
     *(Mixture(kind, n, False, 16, 8, 2816, 704) for kind in ("plain", "fp8") for n in (8, 64, 300)),
     *(
         Mixture(kind, n, True, 6, 4, 2880, 2880)

@@ -20,7 +20,7 @@ from pallas_kernels.norm.types import Normed, Residual
 from pallas_kernels.norm.xla import sum_partials
 from pallas_kernels.rope.api import rotate_and_write
 from pallas_kernels.rope.types import Rotation
-from pallas_kernels.rope.xla import rotate
+from pallas_kernels.rope.xla import rotate, with_keys_as_values
 
 # With a softmax scale of 1, random Q/K norm weights near 1 make a deep model chaotic: its own
 # rounding error would hide any fault.
@@ -112,12 +112,11 @@ class Projections(nnx.Module):
         assert context.rotation is not None
         dim = pool.group.head_dim
         kv_heads = pool.group.kv_heads if self.writes else 0
-        if self.repeats_k:
-            features = jnp.concatenate([features, features[..., -kv_heads * dim :]], axis=-1)
-        heads = features.shape[-1] // dim - 2 * kv_heads
+        heads = features.shape[-1] // dim - (1 if self.repeats_k else 2) * kv_heads
         norms = {name: weight[...] for name, weight in self.norms.items()}
         if isinstance(pool, ContiguousKV):
             qkv = features.reshape(*features.shape[:2], -1, dim)
+            qkv = with_keys_as_values(qkv, heads) if self.repeats_k else qkv
             v_eps = self.eps if self.norm_values else None
             q, kv = rotate(qkv, context.rotation, pool.k.dtype, heads, self.eps, v_eps, **norms)
             written: Any = pool if kv is None else ContiguousKV(*kv, pool.group)
@@ -131,6 +130,7 @@ class Projections(nnx.Module):
             heads=heads,
             eps=self.eps,
             norm_values=self.norm_values,
+            k_is_v=self.repeats_k,
             backend=context.backend,
             **norms,
         )

@@ -12,11 +12,9 @@ from gemma4_yoco.models.layers.lora import LoRA
 from gemma4_yoco.models.weight_spec import WeightSpec
 from gemma4_yoco.runtime import sharding
 from pallas_kernels import Backend
-from pallas_kernels.matmul.api import PartialSums, matmul, normed_matmul
+from pallas_kernels.matmul.api import PartialSums, add_bias, matmul, normed_matmul
 from pallas_kernels.matmul.gated import Gated, glu_of_sums
-from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.types import Normed, Residual
-from pallas_kernels.norm.xla import sum_partials
 from pallas_kernels.quantized import Quantized
 
 type Hidden = Float[Array, "tokens hidden"]
@@ -73,9 +71,7 @@ class Linear(nnx.Module):
             partials = self.lora.add_to(partials, x.value() if isinstance(x, Gated) else x, backend)
         if self.shares_inputs:
             partials = sharding.all_reduce(partials)
-        if self.bias is None:
-            return partials
-        return (sum_partials(partials) + self.bias[...]).astype(partials.dtype)[None]
+        return partials if self.bias is None else add_bias(partials, self.bias[...], backend)
 
 
 class PreNorm(nnx.Module):
@@ -87,12 +83,6 @@ class PreNorm(nnx.Module):
 
     def __call__(self, residual: Residual) -> Normed:
         return Normed(residual, self.weight[...], self.eps)
-
-    def now(self, residual: Residual, backend: Backend) -> tuple[Hidden, Hidden]:
-        """The residual's value and its norm, for a block whose first matmul cannot fuse them."""
-        hidden, normed = add_norm(residual, self.weight[...], self.eps, backend=backend)
-        assert normed is not None
-        return hidden, normed
 
 
 class GatedMLP(nnx.Module):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from gemma4_yoco.compat import nnx
 from gemma4_yoco.models.layers.attention import LayerContext
@@ -15,11 +15,16 @@ from gemma4_yoco.models.layers.lora import LoRA
 from gemma4_yoco.models.weight_spec import WeightSpec
 from gemma4_yoco.runtime import sharding
 from pallas_kernels import Backend
-from pallas_kernels.grouped_matmul.api import experts
-from pallas_kernels.matmul.xla import matmul
+from pallas_kernels.grouped_matmul import reference
+from pallas_kernels.grouped_matmul.api import partial_sums
+from pallas_kernels.matmul.api import PartialSums
+from pallas_kernels.norm.types import Normed
 from pallas_kernels.quantized import MXFP4, MXFP4_BLOCK
+from pallas_kernels.router.api import route
+from pallas_kernels.router.xla import Choices, Routing
 
 _E2M1_RMS = 2.9  # over its sixteen values
+_BIASES = "gate_up_bias", "down_bias"
 
 
 def stack(
@@ -42,21 +47,26 @@ def packed_stack(name: str, count: int, outputs: int, inputs: int) -> MXFP4:
 class Router(nnx.Module):
     """Gives each token's `k` best experts, and its softmax over those alone."""
 
-    def __init__(self, weight: WeightSpec, k: int, bias: WeightSpec | None = None) -> None:
-        self.weight, self.k = param(weight), k
+    def __init__(
+        self, weight: WeightSpec, k: int, bias: WeightSpec | None = None, scale: float = 1.0
+    ) -> None:
+        self.weight, self.k, self.scale = param(weight), k, scale
         self.bias = None if bias is None else param(bias)
         self.lora: LoRA | None = None
 
-    def __call__(self, x: Hidden) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
-        if len(x) == 1:  # one small kernel, where cuBLAS would take two
-            logits = jnp.sum(x[:, None].astype(jnp.float32) * self.weight[...], axis=-1)
-        else:
-            logits = matmul(x, self.weight[...], jnp.float32)
-        if self.lora is not None:
-            (logits,) = self.lora.add_to(logits[None], x, Backend.XLA)
-        logits = logits if self.bias is None else logits + self.bias[...]
-        best, chosen = jax.lax.top_k(logits, self.k)
-        return chosen, jax.nn.softmax(best)
+    def __call__(
+        self, x: Normed, context: LayerContext, gains: Float[Array, " experts"] | None = None
+    ) -> tuple[Hidden, Hidden, Choices]:
+        """The residual's value, its norm, and the choices of the `context.occupied` rows."""
+
+        def adapter(logits: Array, x: Hidden) -> Array:
+            assert self.lora is not None
+            return self.lora.add_to(logits[None], x, Backend.XLA)[0]
+
+        bias = None if self.bias is None else self.bias[...]
+        routing = Routing(self.weight[...], bias, gains, self.k, self.scale)  # type: ignore[call-arg]
+        hidden, normed, choices = route(x, routing, self.lora and adapter, backend=context.backend)
+        return hidden, normed, jax.tree.map(context.occupied, choices)
 
 
 class Experts(nnx.Module):
@@ -76,28 +86,16 @@ class Experts(nnx.Module):
         self.biases = nnx.Dict({name: param(bias) for name, bias in biases.items()})
         self.glu, self.interleaved = glu, interleaved
 
-    def __call__(
-        self,
-        x: Hidden,
-        chosen: Int[Array, "tokens k"],
-        weights: Float[Array, "tokens k"],
-        context: LayerContext,
-    ) -> Hidden:
-        """Takes the rows of `context.occupied`, and returns a row for every token of the batch."""
-        # Padding rows choose no expert, so that decode reads no weights for them.
-        real = jnp.arange(len(x)) < context.batch.query_starts[-1]
-        own = sharding.own_ids(chosen, self.down.get_value().shape[0])
-        out = experts(
-            x,
-            jnp.where(real[:, None], own, -1),
-            weights,
-            self.gate_up.get_value(),
-            self.down.get_value(),
-            self.glu,
-            interleaved=self.interleaved,
-            backend=context.backend,
-            **{name: bias[...] for name, bias in self.biases.items()},
-        )
-        return jnp.pad(
-            sharding.all_reduce(out[None])[0], ((0, context.batch.num_tokens - len(x)), (0, 0))
-        )
+    def __call__(self, x: Hidden, choices: Choices, context: LayerContext) -> PartialSums:
+        """Runs the `context.occupied` rows, and returns a row for every token of the batch."""
+        (chosen, weights), x, down = choices, context.occupied(x), self.down.get_value()
+        chosen = sharding.own_ids(chosen, down.shape[0])
+        if len(x) > 1:  # padding rows choose no expert, so that decode reads no weights for them
+            real = jnp.arange(len(x)) < context.batch.query_starts[-1]
+            chosen = jnp.where(real[:, None], chosen, -1)
+        biases = (self.biases[n][...] if n in self.biases else None for n in _BIASES)
+        stack = reference.Experts(
+            self.gate_up.get_value(), down, *biases, self.glu, self.interleaved
+        )  # type: ignore[call-arg]
+        out = sharding.all_reduce(partial_sums(x, chosen, weights, stack, context.backend))
+        return jnp.pad(out, ((0, 0), (0, context.batch.num_tokens - len(x)), (0, 0)))

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.spans import sink_weight
 from pallas_kernels.mosaic import common, internals
-from pallas_kernels.mosaic.common import LANES, Ref, div, load_vector
+from pallas_kernels.mosaic.common import Ref, div, load_vector
 
 _TILE = 64  # splits, and channels
 
@@ -37,9 +37,7 @@ def merge(
     sinks: Float[Array, " heads"] | None,
     many: Callable[..., Merged] | None = None,  # a faster way to merge whole tiles of splits
 ) -> Merged:
-    _, _, splits, _, dim = means.shape
-    few = _in_xla if dim % LANES else _one_by_one
-    how = few if splits % _TILE else many or _as_tiles
+    how = _one_by_one if means.shape[2] % _TILE else many or _as_tiles
     return how(means, log_weights, sequences, columns, sinks)
 
 
@@ -60,24 +58,13 @@ def _one_by_one(
             [load_vector(means.at[*ours, split, column]) for split in range(splits)],
             None if sinks is None else sinks[head],
         )
-        out[token, head] = jnp.where(jnp.full(dim, sequence) >= 0, mean, 0).astype(out.dtype)
+        common.store_small(out.at[token, head], jnp.where(jnp.full(dim, sequence) >= 0, mean, 0))
 
     return common.kernel(
         merge_splits,
         grid={"token": tokens, "head": heads},
         out_type=jax.ShapeDtypeStruct((tokens, heads, dim), means.dtype),
     )(means, log_weights, sequences, columns, sinks)
-
-
-def _in_xla(
-    means: Means, log_weights: Array, sequences: Array, columns: Array, sinks: Array | None
-) -> Merged:
-    """Adds the splits in XLA, where there are too few channels to spread over a warpgroup."""
-    heads, kv_heads = columns.shape[1], means.shape[1]
-    ours = sequences[:, None], jnp.arange(heads) // (heads // kv_heads), slice(None), columns
-    logs, vectors = (jnp.unstack(x[ours], axis=2) for x in (log_weights[..., None], means))
-    mean = _mean(logs, vectors, None if sinks is None else sinks[:, None])
-    return jnp.where(sequences[:, None, None] >= 0, mean, 0).astype(means.dtype)
 
 
 def _as_tiles(

@@ -134,7 +134,10 @@ def _attend(
         def _compute() -> None:
             if plan.buffers.loaders > 1:
                 plgpu.set_max_registers(256, action="increase")
-            own = [i * kv_heads + head if tiles is None else tiles_ref[i, head, n] for n in range(count)]
+            own = [
+                i * kv_heads + head if tiles is None else tiles_ref[i, head, n]
+                for n in range(count)
+            ]
             scale = spans.scales[i] * math.log2(math.e)
             internals.await_inputs()
             for n, tile in enumerate(own):

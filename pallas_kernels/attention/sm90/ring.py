@@ -58,7 +58,7 @@ class Keys(NamedTuple):
     def await_written(self, block: Array) -> None:
         """Only a block with new keys waits for the kernel before this one."""
         if self.past is not None:
-            pl.when((block + 1) * BLOCK > self.past)(lambda: internals.await_inputs())
+            pl.when((block + 1) * BLOCK > self.past)(internals.await_inputs)
 
     def piece(self, position: Array) -> Array:
         """The piece that holds this key, or the nearest one: other pages may not exist."""

@@ -14,6 +14,7 @@ from pallas_kernels.mosaic.hopper import MAX_COPY_WIDTH
 
 _SMEM_BYTES = 224 * 1024  # of 227 KiB; the rest is for barriers and reductions
 _MAX_SCALE_BYTES = 1024  # of one FP8 stage
+_MAX_SLOTS = 6
 _UNSPLIT_BLOCKS = 3  # up to this many blocks of keys, splitting saves less than a merge costs
 
 # Queries x heads per KV head. At head 512, this many already fill the decode kernel's registers.
@@ -49,14 +50,17 @@ def for_prefill(pool: Pool) -> Buffers:
 
 def for_decode(pool: Pool, spans: Spans, max_query_len: int, rows: int) -> DecodePlan:
     group = pool.group
-    reserved = -(-rows // SWIZZLE_ROWS) * SWIZZLE_ROWS * (group.head_dim + BLOCK) * 2
-    slot_bytes, staged = BLOCK * group.head_dim * 2, BLOCK * min(group.head_dim, MAX_COPY_WIDTH)
-    if pool.scales is None:
-        buffers = Buffers(min((_SMEM_BYTES - reserved) // slot_bytes, 6))
-    else:  # the stages hide the memory's latency, so they get the room
-        stages = (_SMEM_BYTES - reserved - 2 * slot_bytes) // (staged + _MAX_SCALE_BYTES)
-        buffers = Buffers(2, min(stages // 2 * 2, 8), loaders=2)
-
     most_blocks = -(-(spans.most_keys(pool, max_query_len) - 1) // BLOCK) + 1
     splits = min(current_card().sms // (len(spans.ends) * group.kv_heads), most_blocks)
-    return DecodePlan(buffers, 1 if most_blocks <= _UNSPLIT_BLOCKS else merge.rounded(splits))
+    splits = 1 if most_blocks <= _UNSPLIT_BLOCKS else merge.rounded(splits)
+
+    reserved = -(-rows // SWIZZLE_ROWS) * SWIZZLE_ROWS * (group.head_dim + BLOCK) * 2
+    slot_bytes, staged = BLOCK * group.head_dim * 2, BLOCK * min(group.head_dim, MAX_COPY_WIDTH)
+    if pool.scales is None:  # what it doesn't need is room for the next kernel
+        items = 2 * -(-most_blocks // splits)
+        return DecodePlan(
+            Buffers(min((_SMEM_BYTES - reserved) // slot_bytes, items, _MAX_SLOTS)), splits
+        )
+    # The stages hide the memory's latency, so they get the room.
+    stages = (_SMEM_BYTES - reserved - 2 * slot_bytes) // (staged + _MAX_SCALE_BYTES)
+    return DecodePlan(Buffers(2, min(stages // 2 * 2, 8), loaders=2), splits)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels.grouped import Grouped
+from pallas_kernels.matmul import epilogues as epilogues
 from pallas_kernels.matmul.gated import glu
 from pallas_kernels.matmul.sm80 import tiled_gemm
 from pallas_kernels.matmul.sm80.tiled_gemm import FEW_ROWS, ROWS

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.matmul.sm80.weights import TILE, Place, Stage, Weights, buffers
-from pallas_kernels.mosaic import ampere, common
+from pallas_kernels.mosaic import ampere, common, internals
 from pallas_kernels.mosaic.ampere import BY_ROWS as MMA
 from pallas_kernels.mosaic.common import STRIP, SWIZZLED, Ref, div, rem
 
@@ -57,6 +57,8 @@ def matmul(
         x_ref: Ref, weights: Weights, experts: Ref, out_ref: Ref, x_smem: Ref, weights_smem: Stage
     ) -> None:
         row_tile, tile, split = map(lax.axis_index, ("rows", "tile", "split"))
+        if experts is not None:
+            internals.await_inputs()
         expert = 0 if experts is None else experts[row_tile]
         places = [Place(expert, matrix * outputs + tile * TILE) for matrix in range(matrices)]
         first, stop = (div(blocks * (split + n), splits) for n in (0, 1))
@@ -69,14 +71,18 @@ def matmul(
         def x_row(row: Array) -> tuple[Array, Array]:
             return row_tile * rows + jnp.minimum(row, rows - 1), row < rows
 
-        def load(block: Array) -> None:
+        def load_weights(block: Array) -> None:
             @pl.when(block < stop)
             def _() -> None:
-                x_strips, own = staged(block)
-                for place, stage in zip(places, own, strict=True):
+                for place, stage in zip(places, staged(block)[1], strict=True):
                     weights.load(place, block * size, stage)
+
+        def load_rows(block: Array) -> None:
+            @pl.when(block < stop)
+            def _() -> None:
                 for n in range(size // STRIP):
-                    ampere.copy_rows(x_ref, x_row, x_strips.at[n], column=block * size + n * STRIP)
+                    strip = staged(block)[0].at[n]
+                    ampere.copy_rows(x_ref, x_row, strip, column=block * size + n * STRIP)
 
             ampere.commit_copies()
 
@@ -86,7 +92,8 @@ def matmul(
             for stage in own:
                 weights.landed(stage)
             ampere.synchronize()
-            load(block + stages - 1)
+            load_weights(block + stages - 1)
+            load_rows(block + stages - 1)
             for n, strips in enumerate(zip(*map(weights.strips, own), strict=True)):
                 rhs = x_strips.at[n, pl.ds(0, columns)].transpose((1, 0))
                 sums = [MMA.add(acc, lhs, rhs) for acc, lhs in zip(sums, strips, strict=True)]
@@ -94,7 +101,9 @@ def matmul(
 
         @pl.when(expert >= 0)
         def _() -> None:
-            pl.loop(0, stages - 1)(lambda n: load(first + n))
+            pl.loop(0, stages - 1)(lambda n: load_weights(first + n))
+            internals.await_inputs()
+            pl.loop(0, stages - 1)(lambda n: load_rows(first + n))
             sums = lax.fori_loop(first, stop, add_block, [MMA.zeros(TILE, columns)] * matrices)
             sums = list(map(weights.finish, places, sums))
             out = combine(*sums) if combine else sums[0]

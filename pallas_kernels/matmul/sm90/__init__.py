@@ -9,8 +9,8 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.card import current_card
 from pallas_kernels.grouped import Grouped
-from pallas_kernels.matmul import xla
-from pallas_kernels.matmul.gated import glu, glu_of_sums
+from pallas_kernels.matmul import epilogues, xla
+from pallas_kernels.matmul.gated import glu
 from pallas_kernels.matmul.sm90 import activations, gated_gemm, gemv, tiled_gemm
 from pallas_kernels.matmul.sm90.fp8_row import FP8Row
 from pallas_kernels.matmul.sm90.stream import streamed
@@ -49,7 +49,7 @@ def matmul(
 ) -> Float[Array, "splits rows outputs"]:
     """With an activation, `weight` is a gate on top of an up, and the result has one split."""
     if activation and _splits_gate(len(x), weight):
-        return glu_of_sums(activation, matmul(x, weight, None)).astype(x.dtype)[None]
+        return epilogues.glu(activation, matmul(x, weight, None), x.dtype)[None]
     if _is_one_row(len(x), weight):
         return row_matmul(x, weight, activation)[0]
     combine = activation and partial(glu, activation)

@@ -59,13 +59,7 @@ def matmul(
                 hidden, normed = norm.settle(x, 0, meanwhile=stream.start)
                 norm.store(row, normed)
                 plgpu.barrier_arrive(ready)
-
-                @pl.when((tile == 0) & (split == 0))
-                def _() -> None:
-                    for ref, values in zip(settled, (hidden, normed), strict=True):
-                        if ref is not None:
-                            norm.store(ref.at[0], values)
-
+                norm.store_once((tile == 0) & (split == 0), settled, (hidden, normed))
             elif isinstance(x, Gated):
                 norm.store(row, _activate(x, meanwhile=stream.start))
                 plgpu.barrier_arrive(ready)

@@ -11,7 +11,8 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.mosaic.common import Ref
+from pallas_kernels.mosaic import internals
+from pallas_kernels.mosaic.common import LANES, Ref
 from pallas_kernels.mosaic.internals import as_bf16x2, as_word, multiply_bf16x2, wgmma_operand
 from pallas_kernels.quantized import MXFP4_BLOCK
 
@@ -27,6 +28,14 @@ REMAINDER = 2.0 ** (126 - _HEADROOM)
 def arrange(x: Float[Array, "rows inputs"]) -> Float[Array, "rows inputs"]:
     """Permutes the inputs as `convert` does the codes: 0, 4, 8, ..., 1, 5, 9, ... in each block."""
     return x.reshape(len(x), -1, MXFP4_BLOCK // 4, 4).swapaxes(2, 3).reshape(x.shape)
+
+
+def copy_arranged(source: Ref, target: Ref) -> None:
+    """As `arrange`, for one row on its way to shared memory. Each lane takes whole blocks."""
+    blocks, order = source.shape[0] // MXFP4_BLOCK, arrange(np.arange(MXFP4_BLOCK)[None])[0]  # type: ignore[arg-type]
+    for start in range(0, blocks, LANES):
+        block = jnp.minimum(internals.lane_index() + start, blocks - 1)
+        internals.copy_shuffled(source, block * MXFP4_BLOCK, order.tolist(), target)
 
 
 def pairs(word: Any) -> list[Any]:

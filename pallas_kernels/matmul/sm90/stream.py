@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.grouped import Grouped
 from pallas_kernels.matmul.sm90.grouped import GroupedWeights
-from pallas_kernels.matmul.sm90.tuning import MAX_ROWS, Plan, Streamed
+from pallas_kernels.matmul.sm90.tuning import Plan, Streamed
 from pallas_kernels.matmul.sm90.weights import TILE, Place, Weights
 from pallas_kernels.mosaic import internals
 from pallas_kernels.mosaic.common import WGMMA, Ref, across, div, rem, swizzled
@@ -66,10 +66,17 @@ class Stream:
     """
 
     def __init__(
-        self, plan: Plan, buffers: Buffers, weights: Any, place: Place, x: Ref | None = None
+        self,
+        plan: Plan,
+        buffers: Buffers,
+        weights: Any,
+        place: Place,
+        x: Ref | None = None,
+        *,
+        once: bool = True,  # whether no other tile of rows is likely to want these weights
     ) -> None:
         self._plan, self._buffers, self._weights = plan, buffers, weights
-        self._place, self._x = place, x
+        self._place, self._x, self._once = place, x, once
         self._wg = lax.axis_index("wg") if plan.warpgroups > 1 else jnp.int32(0)
         part = lax.axis_index("split") * plan.warpgroups + self._wg
         self._first, stop = (
@@ -151,8 +158,7 @@ class Stream:
     def _load_weights(self, step: Array) -> None:
         buffers, slot = self._buffers, self._slot(step)
         stage, filled = self._weights.stage(buffers.weights, slot), buffers.filled.at[slot]
-        once = buffers.x.shape[1] < MAX_ROWS  # or other tiles of rows are likely to want them
-        self._weights.load(self._place, self._first + step, stage, filled, once=once)
+        self._weights.load(self._place, self._first + step, stage, filled, once=self._once)
 
     def _load_rows(self, step: Array) -> None:
         buffers, slot, size = self._buffers, self._slot(step), self._plan.size

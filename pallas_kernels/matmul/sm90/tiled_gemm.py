@@ -52,7 +52,8 @@ def matmul(
 
         @pl.when(expert >= 0)
         def _() -> None:
-            stream = Stream(plan, buffers, weights, (expert, tile), x_ref.at[own_rows])
+            once = row_tiles == 1 or rows < tuning.MAX_ROWS
+            stream = Stream(plan, buffers, weights, (expert, tile), x_ref.at[own_rows], once=once)
             stream.start()
             stream.finish(combine, store)
 
