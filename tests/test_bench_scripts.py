@@ -56,8 +56,8 @@ def test_a_kernel_is_checked_before_it_is_timed(script, monkeypatch):
 
 def test_the_break_even_rate_gives_as_many_tokens_as_the_step_costs(script):
     rate = script("bench_engine").break_even_rate
-    assert rate(1 + 0.5 + 0.25 + 0.125 + 0.0625) == pytest.approx(0.5)
-    assert (rate(0.9), rate(5.1)) == (0, None)
+    assert rate(1 + 0.5 + 0.25 + 0.125 + 0.0625, 4) == pytest.approx(0.5)
+    assert (rate(0.9, 4), rate(5.1, 4)) == (0, None)
 
 
 def test_weights_are_updated_without_compiling(script):

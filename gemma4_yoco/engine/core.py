@@ -201,8 +201,8 @@ class Engine:
         for output in step.outputs:
             output.sequence.in_flight -= 1
         # A sequence's tokens go out together, so that a server can send them in one write.
-        for output, values in product(step.outputs, by_step):
-            if (sequence := output.sequence).ended:
+        for output, (turn, values) in product(step.outputs, enumerate(by_step)):
+            if (sequence := output.sequence).ended or (turn and sequence.has_grammar):
                 continue
             if step.shape.kind is Kind.DRAFT:
                 self.scheduler.confirm(sequence, int(values.accepted[output.number]))

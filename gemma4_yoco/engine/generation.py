@@ -88,10 +88,9 @@ class GenerateTask:
         if step.shape.kind is Kind.DRAFT:
             programs.append(step_fns.draft_tokens)
         slots = runner.slots_of(step, len(step.rows.counts))
-        for count in (1, len(slots)):
-            masking, name, masks = self._masking(step, count)
-            programs.append(masking)
-            values[name] = masks.packed
+        masking, inputs, _ = self._masking(step, 0)
+        programs += masking
+        values |= inputs
         sampler, inputs = self._sampler(step, slots, np.zeros_like(slots))
         programs.append(sampler)
         values |= inputs
@@ -161,21 +160,18 @@ class GenerateTask:
     def _sample(self, runner: ModelRunner, step: Step, values: Values) -> dict[str, Sampled]:
         """Launches what follows the logits, as far as this step's requests need it."""
         assert step.rows
-        programs, slots = [], runner.slots_of(step, len(step.rows.counts))
-        wants_top, most = self._settings.wants_top[slots].any(), np.zeros_like(slots)
+        programs, slots = list[Program](), runner.slots_of(step, len(step.rows.counts))
+        wants_top, is_fused = self._settings.wants_top[slots].any(), runner.is_fused(step.shape)
         masked = [o for o in step.outputs if o.sequence.has_grammar and o.chooses]
-        if masked:
-            masking, name, masks = self._masking(step, len(masked))
+        if masked or (not is_fused and self._needs_sampler(slots)):
+            programs, inputs, masks = self._masking(step, len(masked))
             self._fill(masks, step, masked, values.get("drafts"))
-            programs.append(masking)
-            values[name] = masks.packed
             most = (masks.index.reshape(len(slots), -1)[:, 1:] >= 0).sum(axis=1, dtype=np.int32)
-        if runner.is_fused(step.shape):  # it has sampled all rows, without their masks
-            slots = np.where(self._settings.has_grammar[slots], slots, np.int32(self._spare))
-        if masked or (not runner.is_fused(step.shape) and self._needs_sampler(slots)):
-            sampler, inputs = self._sampler(step, slots, most)
+            if is_fused:  # it has sampled all rows, without their masks
+                slots = np.where(self._settings.has_grammar[slots], slots, np.int32(self._spare))
+            sampler, settings = self._sampler(step, slots, most)
             programs.append(sampler)
-            values |= {"masked": values["logits"]} | inputs
+            values |= inputs | settings
         if scored := [o for o in step.outputs if o.start < o.sequence.prompt_len - 1]:
             programs.append(step_fns.prompt_logprobs)
             values |= _targets(step, scored)
@@ -224,14 +220,16 @@ class GenerateTask:
         """The rows of logits that each output has."""
         return 1 + self._limits.draft_tokens if step.shape.kind is Kind.DRAFT else 1
 
-    def _masking(self, step: Step, count: int) -> tuple[Program, str, Masks]:
-        """The program that masks so many outputs, the name of its input, and a blank one."""
+    def _masking(self, step: Step, count: int) -> tuple[list[Program], Values, Masks]:
+        """What gives the sampler the masks of so many outputs: programs, inputs and blank masks."""
         assert step.rows
         width = self._width(step)
         few, rows = _FEW_GRAMMARS * width, len(step.rows.counts) * width
-        if count * width <= few < rows:
-            return step_fns.mask_few_logits, "few_masks", Masks(few, self._words, rows)
-        return step_fns.mask_logits, "masks", Masks(rows, self._words, rows)
+        masks = Masks(few if count * width <= few < rows else rows, self._words, rows)
+        if len(masks.allowed) == rows:
+            return [], {"masks": masks.packed}, masks
+        inputs = {"few_masks": masks.packed, "masks_size": rows * (1 + self._words)}
+        return [step_fns.widen_masks], inputs, masks
 
     def _fill(self, masks: Masks, step: Step, outputs: list[Output], drafts: Any) -> None:
         """Computes these outputs' masks. It waits for the step's `drafts`, if it has any."""

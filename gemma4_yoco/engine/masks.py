@@ -2,14 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Int32, UInt32
 
 from gemma4_yoco.engine.requests import Constraint
-from gemma4_yoco.runtime.packed_inputs import PackedInputs
 
 type Bitmasks = UInt32[np.ndarray, "masks words"]
 
@@ -23,15 +21,13 @@ class Wanted(NamedTuple):
 
 
 class Masks:
-    """Room for `size` bitmasks, and each row's place among them or -1. They are packed in place."""
+    """Room for `size` bitmasks, and each row's place among them or -1, as parts of one array."""
 
     def __init__(self, size: int, words: int, rows: int) -> None:
-        both: Any = np.empty(size * words + rows, np.int32)
-        self.allowed: Bitmasks = both[:-rows].view(np.uint32).reshape(size, words)
-        self.index: Int32[np.ndarray, " rows"] = both[-rows:]
+        self.packed: Int32[np.ndarray, " size"] = np.empty(rows + size * words, np.int32)
+        self.index: Int32[np.ndarray, " rows"] = self.packed[:rows]
         self.index[:] = -1
-        parts, structure = jax.tree.flatten((self.allowed, self.index))
-        self.packed: Any = PackedInputs(both, structure, tuple((x.shape, x.dtype) for x in parts))
+        self.allowed: Bitmasks = self.packed[rows:].view(np.uint32).reshape(size, words)
 
     def fill(self, wanted: Sequence[Wanted]) -> dict[int, Exception]:
         """Returns the failures, by row.

@@ -22,6 +22,9 @@ from kv_layout.prefix import PrefixAllocator
 
 _MOST_PADDING = 512  # beyond this, a second step costs less than the padding
 _LOOKAHEAD = 1024  # waiting sequences that are considered for admission
+# A sequence with a grammar gains one token a launch, and repeats that token in any further step.
+# Beside many others, a second step gives the host the time that its mask takes.
+_STEPS_BESIDE_GRAMMARS = 2
 _WORTH_SHARING = 64  # tokens of a common prefix for which a prompt waits a step
 
 
@@ -90,8 +93,9 @@ class Scheduler:
         if self.prefixes:
             step.transfers = self.prefixes.drain()
         for sequence, count in decodes.items():
-            sequence.num_computed += num_steps
-            sequence.drafts += count - num_steps
+            own_steps = 1 if sequence.has_grammar else num_steps
+            sequence.num_computed += own_steps
+            sequence.drafts += count - own_steps
         for sequence, count in prefills.items():
             sequence.num_computed += count
             self.counters.skipped_rows += count
@@ -282,12 +286,17 @@ class Scheduler:
         if prefills := self._chunks(len(decoding)):
             kind = Kind.MIXED if decoding or self.always_mixed else Kind.PREFILL
             return kind, dict.fromkeys(decoding, 1), prefills, 1
+        free, most = [s for s in decoding if not s.has_grammar], self.max_steps
+        if len(free) < len(decoding):
+            # A recurrent state would take in a repeated token again.
+            repeats = not drafts and self._geometry.groups == self._geometry.kv_groups
+            are_few = 4 * len(free) >= 3 * len(decoding)
+            most = min(most, _STEPS_BESIDE_GRAMMARS if repeats and are_few else 1)
         # No more steps than every sequence is sure to last.
-        left = (
-            1 if s.has_grammar else (s.length - s.num_computed - s.drafts) // size for s in decoding
-        )
-        num_steps = max(min([self.max_steps, *left]), 1)
-        return kind, dict.fromkeys(decoding, num_steps * size), {}, num_steps
+        left = ((s.length - s.num_computed - s.drafts) // size for s in free)
+        num_steps = max(min([most, *left]), 1)
+        counts = dict.fromkeys(decoding, size) | dict.fromkeys(free, num_steps * size)
+        return kind, counts, {}, num_steps
 
     def _chunks(self, decodes: int) -> Chunks:
         """Deals out what so many decodes leave of a step: to short prompts first, then in order.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Float, Int
 
 from gemma4_yoco.engine.page_tables import PageTables
 from gemma4_yoco.engine.programs import Values, program
@@ -31,7 +31,7 @@ from pallas_kernels import Backend
 
 type Logits = Float[Array, "rows vocab"]
 type Ints = Int[Array, " rows"]
-type Masks = PackedInputs[tuple[UInt32[Array, "masks words"], Ints]]
+type Masks = Int[Array, " _size"]  # which bitmask each row has, or -1, and then the bitmasks
 type Tables = tuple[Ints, Int[Array, "entries 3"]]  # a step's `TableInputs`
 type DecodeInputs = PackedInputs[tuple[Batch, Tables, Ints, RowSettings, Int[Array, ""]]]
 
@@ -207,16 +207,9 @@ def predict(vocabulary: Vocabulary, states: forward.States, candidates: Ints | N
 
 
 @program()
-def mask_logits(logits: Logits, masks: Masks) -> Values:
-    """Each row names its bitmask, or none by -1."""
-    allowed, index = masks.unpack()
-    return {"masked": jnp.where(index[:, None] < 0, logits, apply_bitmask(logits, allowed[index]))}
-
-
-@program()
-def mask_few_logits(logits: Logits, few_masks: Masks) -> Values:
+def widen_masks(few_masks: Masks, *, masks_size: int) -> Values:
     """A bitmask is 32 KiB, so a few requests with grammars don't send one for every row."""
-    return mask_logits.function(logits, few_masks)
+    return {"masks": jnp.pad(few_masks, (0, masks_size - len(few_masks)))}
 
 
 @program(donates=("token_state",))
@@ -224,12 +217,12 @@ def sample_tokens(
     token_state: TokenState,
     processors: LogitsProcessors,
     logits: Logits,
-    masked: Logits,
+    masks: Masks,
     sampler_inputs: PackedInputs[tuple[Ints, RowSettings]],
 ) -> Values:
-    """Draws from `masked`, and replaces the token that was just recorded in each of the slots."""
+    """Draws what the masks allow, and replaces the token that was just recorded in each of the slots."""
     slots, settings = sampler_inputs.unpack()
-    positions = token_state.lengths[slots]
+    positions, masked = token_state.lengths[slots], _masked(logits, masks)
     sampled = _sample(logits, masked, token_state, processors, slots, positions, settings)
     tokens = token_state.tokens.at[slots, positions].set(sampled.tokens)
     return {"sampled": sampled, "token_state": token_state._replace(tokens=tokens)}
@@ -240,7 +233,7 @@ def verify_masked(
     token_state: TokenState,
     processors: LogitsProcessors,
     logits: Logits,
-    masked: Logits,
+    masks: Masks,
     hidden: Float[Array, "seqs k+1 hidden"],
     verify_inputs: PackedInputs[tuple[Ints, RowSettings, Ints]],
 ) -> Values:
@@ -248,6 +241,7 @@ def verify_masked(
     slots, settings, most = verify_inputs.unpack()
     positions = token_state.lengths[slots, None] + jnp.arange(hidden.shape[1])
     by_row = jax.tree.map(lambda x: jnp.repeat(x, hidden.shape[1], axis=0), (slots, settings))
+    masked = _masked(logits, masks)
     flat = _sample(logits, masked, token_state, processors, by_row[0], positions.ravel(), by_row[1])
     sampled: Sampled = jax.tree.map(lambda x: x.reshape(*positions.shape, *x.shape[1:]), flat)
     drafts = token_state.tokens[slots[:, None], positions[:, :-1]]
@@ -447,6 +441,12 @@ def _greedy(
         "sampled": Sampled(tokens, forward.logprobs_of(logits, tokens)),
         "token_state": _record(state, slots, batch.context_lens, tokens[:, None], 0, hidden),
     }
+
+
+def _masked(logits: Logits, masks: Masks) -> Logits:
+    index, allowed = jnp.split(masks, [len(logits)])
+    allowed = allowed.view(jnp.uint32).reshape(len(logits), -1)[index]
+    return jnp.where(index[:, None] < 0, logits, apply_bitmask(logits, allowed))
 
 
 def _sample(

@@ -6,6 +6,7 @@ import uuid
 
 from pydantic_core import to_json
 
+from gemma4_yoco.server.calls import CallDelta
 from gemma4_yoco.server.choice import Piece
 from gemma4_yoco.server.errors import ApiError
 from gemma4_yoco.server.job import Job, Json
@@ -21,7 +22,7 @@ class Exchange:
     def __init__(self, job: Job) -> None:
         self.job, self.streamed = job, job.streamed
         self._begun = False
-        self._templates: dict[tuple[int, str, str], list[bytes]] = {}
+        self._templates: dict[tuple[int, str, str, str], list[bytes]] = {}
 
     def whole(self, pieces: list[list[Piece]]) -> Json:
         return self.job.whole(pieces)
@@ -30,6 +31,7 @@ class Exchange:
         """What a stream sends for the next piece of choice `index`."""
         if self.job.is_plain(index, piece):
             return self._from_template(index, piece)
+        self._templates.clear()  # a new call has a new number
         first = [] if self._begun else self.job.first_chunks()
         self._begun = True
         return b"".join(map(event, [*first, self.job.chunk(index, piece)]))
@@ -43,11 +45,13 @@ class Exchange:
 
     def _from_template(self, index: int, piece: Piece) -> bytes:
         """Most of a choice's events differ only in their text, so the rest is encoded once."""
-        text, reasoning = piece.text and _GAP, piece.reasoning and _GAP
-        if (key := (index, text, reasoning)) not in self._templates:
-            blank = event(self.job.chunk(index, Piece(text, reasoning)))
-            self._templates[key] = blank.split(f'"{_GAP}"'.encode())
-        return json.dumps(piece.text or piece.reasoning).encode().join(self._templates[key])
+        arguments = "".join(call.arguments for call in piece.calls)
+        text, reasoning, rest = (own and _GAP for own in (piece.text, piece.reasoning, arguments))
+        if (key := (index, text, reasoning, rest)) not in self._templates:
+            blank = Piece(text, reasoning, [CallDelta(arguments=rest)] if rest else [])
+            self._templates[key] = event(self.job.chunk(index, blank)).split(f'"{_GAP}"'.encode())
+        filling = piece.text or piece.reasoning or arguments
+        return json.dumps(filling).encode().join(self._templates[key])
 
 
 def event(value: Json, name: str | None = None) -> bytes:

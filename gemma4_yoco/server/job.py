@@ -110,13 +110,16 @@ class Job(ABC):
         return chunk
 
     def is_plain(self, index: int, piece: Piece) -> bool:
-        """Whether a piece's chunk depends on nothing but its index, and its text or reasoning."""
+        """Whether a piece's chunk depends on nothing but its index and one string.
+
+        That is its text, its reasoning, or more arguments of the last call.
+        """
         choice, request = self.choices[index], self._request
         return (
             choice.generated > 1
             and choice.params.logprobs is None
-            and not (piece.text and piece.reasoning)
-            and not (piece.calls or piece.finish_reason)
+            and bool(piece.text) + bool(piece.reasoning) + len(piece.calls) <= 1
+            and not (piece.finish_reason or any(call.name is not None for call in piece.calls))
             and not (request.return_token_ids or request.stream_options.continuous_usage_stats)
         )
 

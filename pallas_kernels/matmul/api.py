@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.backend import Backend, implementation
 from pallas_kernels.grouped import Grouped
 from pallas_kernels.matmul import xla
-from pallas_kernels.matmul.gated import Gated, glu_of_sums
+from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.matmul.types import Activation, Weight
 from pallas_kernels.norm.api import add_norm
 from pallas_kernels.norm.types import Normed
@@ -37,7 +37,7 @@ def padded_rows(rows: int, backend: Backend) -> int:
 
 def matmul(x: Rows | Gated, weight: Weight, *, backend: Backend) -> PartialSums:
     if isinstance(x, Gated):
-        if (mosaic := _mosaic(backend)) and mosaic.fuses(x.shape[0], weight, gated=False):
+        if (mosaic := _mosaic(backend)) and mosaic.fuses(x, weight, gated=False):
             return mosaic.row_matmul(x, weight, None)[0]
         x = kernels.gate(x) if (kernels := _epilogues(x.shape, backend)) else x.value()
     return _matmul(x, weight, None, backend)
@@ -87,12 +87,17 @@ def normed_matmul(
 
     For one row, the Mosaic backend does it all in one kernel.
     """
-    if (mosaic := _mosaic(backend)) and mosaic.fuses(x.shape[0], weight, gated=bool(activation)):
+    if (mosaic := _mosaic(backend)) and mosaic.fuses(x, weight, gated=bool(activation)):
         partials, (hidden, normed) = mosaic.row_matmul(x, weight, activation)
         return hidden, hidden if normed is None else normed, partials
     hidden, normed = add_norm(x.residual, x.weight, x.eps, backend=backend)
     normed = hidden if normed is None else normed
     return hidden, normed, _matmul(normed, weight, activation, backend)
+
+
+def defers_gate(rows: int, weight: Weight, backend: Backend) -> bool:
+    """Whether a gate on top of an up is faster as a plain matmul, and a `Gated` for the next."""
+    return bool((mosaic := _mosaic(backend)) and mosaic.defers_gate(rows, weight))
 
 
 def add_bias(
@@ -131,4 +136,4 @@ def _matmul(
             return mosaic.matmul(x, weight, activation)
     if activation is None:
         return xla.matmul(x, weight)[None]
-    return glu_of_sums(activation, _matmul(x, weight, None, backend)).astype(x.dtype)[None]
+    return Gated.of_halves(_matmul(x, weight, None, backend), activation, x.dtype).value()[None]

@@ -102,12 +102,12 @@ def dot(a: Row, b: Row, width: int) -> Array:
 
 
 def load(ref: Ref) -> Row:
-    return [load_vector(piece) for piece in _pieces(ref)]
+    return [load_vector(ref.at[piece]) for piece in pieces(ref.shape[0])]
 
 
 def store(ref: Ref, row: Row) -> None:
-    for piece, x in zip(_pieces(ref), row, strict=True):
-        piece[...] = x.astype(ref.dtype)
+    for piece, x in zip(pieces(ref.shape[0]), row, strict=True):
+        ref[piece] = x.astype(ref.dtype)
 
 
 def store_once(first: Array, refs: tuple[Ref, Ref], rows: tuple[Row, Row]) -> None:
@@ -120,8 +120,7 @@ def store_once(first: Array, refs: tuple[Ref, Ref], rows: tuple[Row, Row]) -> No
                 store(ref.at[0], row)
 
 
-def _pieces(ref: Ref) -> list[Ref]:
-    width = ref.shape[0]
+def pieces(width: int) -> list[Any]:
     if spare := width % LANES:
-        return [ref.at[pl.ds(0, width - spare)], ref.at[pl.ds(width - LANES, LANES)]]
-    return [ref]
+        return [pl.ds(0, width - spare), pl.ds(width - LANES, LANES)]
+    return [pl.ds(0, width)]

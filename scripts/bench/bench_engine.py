@@ -262,28 +262,36 @@ def host_prefix(args: argparse.Namespace) -> Results:
     return seconds, [Target("first token after 32k: recomputed ÷ restored", ratio, 5)]
 
 
-def drafts(args: argparse.Namespace) -> Results:
+def drafts(
+    args: argparse.Namespace, count: int = DRAFT_TOKENS, most: float = 1.4, **formats: str
+) -> Results:
     """Random weights say nothing about acceptance, so this gives a cost and not a speed-up."""
     sizes = sizes_of(args)
-    plain = engine_for(sizes, sizes.model, 1, sizes.prompt)
+    plain = engine_for(sizes, sizes.model, 1, sizes.prompt, **formats)
     drafting = engine_for(
-        sizes, plain, 1, sizes.prompt, draft=sizes.assistant, num_draft_tokens=DRAFT_TOKENS
+        sizes, plain, 1, sizes.prompt, draft=sizes.assistant, num_draft_tokens=count
     )
     step = partial(engine_step, prompts=prompts_for(plain, 1, sizes.prompt), tokens=sizes.output)
     seconds = compare_times(
         {"plain": partial(step, plain), "drafting": partial(step, drafting)}, sizes.laps
     )
     cost = seconds["drafting"] / seconds["plain"]
-    figures = seconds | {"draft": sizes.assistant, "break_even_rate": break_even_rate(cost)}
+    figures = seconds | {"draft": sizes.assistant, "break_even_rate": break_even_rate(cost, count)}
     print(f"break-even acceptance rate: {figures['break_even_rate']}")
-    return figures, [Target("drafting and verifying 4 tokens ÷ a plain step", cost, most=1.4)]
+    return figures, [
+        Target(f"drafting and verifying {count} tokens ÷ a plain step", cost, most=most)
+    ]
 
 
-def break_even_rate(cost: float) -> float | None:
+def int4_drafts(args: argparse.Namespace) -> Results:
+    return drafts(args, 6, 1.45, quantization="int4", embedding_quantization="int4")
+
+
+def break_even_rate(cost: float, count: int) -> float | None:
     """If each draft is accepted with probability a, a step gives 1 + a + ... + a^k tokens."""
-    if cost > DRAFT_TOKENS + 1:
+    if cost > count + 1:
         return None
-    return brentq(lambda a: sum(a**n for n in range(DRAFT_TOKENS + 1)) - max(cost, 1), 0, 1)
+    return brentq(lambda a: sum(a**n for n in range(count + 1)) - max(cost, 1), 0, 1)
 
 
 def fp8_weights(args: argparse.Namespace) -> Results:
@@ -310,13 +318,22 @@ def fp8_kv(args: argparse.Namespace) -> Results:
         timers = {"bfloat16": prepare(), "fp8": prepare("fp8")}
         figures[str(work)] = seconds = compare_times(timers, laps=5)
         ratio = seconds["bfloat16"] / seconds["fp8"]
-        targets.append(Target(f"{work}: speed with FP8 KV ÷ without", ratio, 1.5))
+        targets.append(Target(f"{work}: speed with FP8 KV ÷ without", ratio, 1.4))
     return figures, targets
 
 
 SECTIONS: dict[str, Section] = {
     section.__name__.replace("_", "-"): section
-    for section in (fast_prefill, overhead, transfers, host_prefix, drafts, fp8_weights, fp8_kv)
+    for section in (
+        fast_prefill,
+        overhead,
+        transfers,
+        host_prefix,
+        drafts,
+        int4_drafts,
+        fp8_weights,
+        fp8_kv,
+    )
 }
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from gemma4_yoco.checkpoint import open_checkpoint, presets
 from gemma4_yoco.checkpoint.to_transformers import transformers_model
 from gemma4_yoco.models.config import ModelConfig
 from gemma4_yoco.runtime.executable_cache import ExecutableCache
+from pallas_kernels.chains import launch
 
 pytestmark = pytest.mark.gpu
 
@@ -172,3 +173,33 @@ def test_multi_step_drafts_agree_with_the_xla_backend(draft):
     if draft == "ngram":  # a random model repeats itself, but a random assistant is seldom right
         assert any(1.2 < completion.accepted_length < 4 for completion in completions)
     assert_scored_as_on_xla(prompts, result_of(completions))
+
+
+@pytest.mark.parametrize(
+    ("preset", "formats", "batch"),
+    [
+        ("gemma-4-E2B", {}, 1),
+        ("gemma-4-E2B", {"quantization": "int4", "draft": "ngram"}, 3),
+        ("gemma-4-26B-A4B", {"kv_dtype": "fp8"}, 1),
+        ("gpt-oss-20b", {"page_size": 1}, 1),
+    ],
+)
+def test_chained_kernels_give_the_same_bits_as_kernels_that_take_turns(
+    preset, formats, batch, monkeypatch
+):
+    shared = {"num_kv_shared_layers": 5} if "E2B" in preset else {}
+    shorten(preset, 10 if shared else 2 if "oss" in preset else 6, monkeypatch, **shared)
+    prompts = [list(range(5 + n, 15)) for n in range(batch)]
+    params = SamplingParams(max_tokens=300, temperature=1, seed=0, ignore_eos=True, logprobs=0)
+    settings = SETTINGS | formats | {"max_batch_tokens": 64}
+    launched, steps = [], launch._steps
+    monkeypatch.setattr(launch, "_steps", lambda plan: launched.append(steps(plan)) or steps(plan))
+
+    llm = LLM(f"random:{preset}", **settings)
+    chained = result_of(llm.generate(prompts, params))
+    assert max(map(len, launched)) > 20
+    launched.clear()
+    monkeypatch.setenv("GEMMA4_YOCO_CHAINS", "0")
+    settings.pop("quantization", None)
+    assert result_of(LLM(llm, **settings).generate(prompts, params)) == chained
+    assert not launched

@@ -10,10 +10,10 @@ import pytest
 from kv_layout import Layout
 from pallas_kernels import Backend
 from pallas_kernels.card import H100
-from pallas_kernels.matmul.api import gated_matmul, matmul, normed_matmul
+from pallas_kernels.matmul.api import add_bias, gated_matmul, matmul, normed_matmul
 from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.matmul.sm90 import gated_gemm
-from pallas_kernels.norm.api import add_norm
+from pallas_kernels.norm.api import add_norm, sum_of_norms
 from pallas_kernels.norm.types import Normed, Residual
 from pallas_kernels.quantized import FP8
 from pallas_kernels.rope import mosaic as rope_kernel
@@ -139,6 +139,27 @@ def test_a_matmul_takes_a_deferred_norm_or_gate(backend, normal, rows, width, ki
     assert_rows_close(f32(gated).sum(0), x @ dense.T, 6e-3)
 
 
+@pytest.mark.parametrize(("rows", "width"), [(1, 1152), (1, 192), (8, 320)])
+@SM80_ON_THE_GPU_TOO
+def test_a_matmul_takes_a_deferred_gate_and_up_and_then_a_bias(backend, normal, rows, width):
+    terms, weight, bias = f32(normal(2, rows, 2 * width)), normal(192, width), normal(192, std=9)
+
+    def down(terms, weight, backend):
+        x = Gated.of_halves(terms, jax.nn.gelu, jnp.bfloat16)
+        return add_bias(matmul(x, weight, backend=backend), bias, backend)
+
+    gate, up = np.split(terms.sum(0), 2, axis=1)
+    (out,) = run(down, backend, terms, weight)
+    assert_rows_close(out, (gelu(gate) * up) @ f32(weight).T + f32(bias), 6e-3)
+
+
+@SM80_ON_THE_GPU_TOO
+def test_sum_of_norms_norms_each_part_with_its_own_weight(backend, normal):
+    parts = [(f32(normal(splits, 2, 320)), normal(320)) for splits in (1, 3)]
+    out = run(sum_of_norms, backend, parts, eps=EPS, dtype=jnp.bfloat16)
+    assert_rows_close(out, sum(rms(terms.sum(0), weight) for terms, weight in parts), 4e-3)
+
+
 @pytest.mark.parametrize("width", [128, 2560, 2880])
 @SM80_ON_THE_GPU_TOO
 def test_add_norm_norms_adds_scales_and_norms_again(backend, normal, width):
@@ -155,7 +176,14 @@ def test_add_norm_norms_adds_scales_and_norms_again(backend, normal, width):
 
 @pytest.mark.parametrize(
     ("parts", "dim", "eps", "few_tokens"),
-    [("qkv", 256, EPS, 8), ("qkv", 256, EPS, 0), ("kv", 512, EPS, 8), ("q", 512, None, 0)],
+    [
+        ("qkv", 256, EPS, 8),
+        ("qkv", 256, EPS, 0),
+        ("kv", 512, EPS, 8),
+        ("q", 512, None, 0),
+        ("qk", 256, EPS, 8),  # the keys are the values too
+        ("qkv", 64, None, 8),
+    ],
 )
 @SM80_ON_THE_GPU_TOO
 def test_rotate_and_write_returns_queries_and_stores_the_rest(
@@ -175,16 +203,19 @@ def test_rotate_and_write_returns_queries_and_stores_the_rest(
         return np.concatenate([turned.real, turned.imag], axis=-1)
 
     rotation = Rotation(np.cos(angles), np.sin(angles))
-    args = (qkv.reshape(2, 6, -1), rotation, pool, np.int32(LAYER), batch)
-    q, after = run(
-        rotate_and_write, backend, *args, heads=heads, eps=eps, q_norm=q_norm, k_norm=k_norm
-    )
+    features = qkv
+    if k_is_v := parts == "qk":
+        features, qkv[:, :, -2:] = qkv[:, :, :-2], qkv[:, :, -4:-2]
+    args = (features.reshape(2, 6, -1), rotation, pool, np.int32(LAYER), batch)
+    norms = {"eps": eps, "q_norm": q_norm, "k_norm": k_norm}
+    q, after = run(rotate_and_write, backend, *args, heads=heads, k_is_v=k_is_v, **norms)
 
     qkv, expected = qkv.sum(0), f32(pool.data)
     if heads:
         assert_rows_close(q, rotated(qkv[:, :heads], q_norm), 4e-3)
     if "k" in parts:
-        kv = np.stack([rotated(qkv[:, -4:-2], k_norm), rms(qkv[:, -2:])], axis=1)
+        values = rms(qkv[:, -2:]) if eps else qkv[:, -2:]
+        kv = np.stack([rotated(qkv[:, -4:-2], k_norm), values], axis=1)
         for token, (sequence, position) in enumerate([(0, 0), (0, 1), (2, 31), (2, 32), (2, 33)]):
             page = int(batch.page_tables["kv"][sequence, position // 16])
             expected[layout.order(page, LAYER)][:, :, position % 16] = kv[token]

@@ -12,8 +12,8 @@ from gemma4_yoco.models.layers.lora import LoRA
 from gemma4_yoco.models.weight_spec import WeightSpec
 from gemma4_yoco.runtime import sharding
 from pallas_kernels import Backend
-from pallas_kernels.matmul.api import PartialSums, add_bias, matmul, normed_matmul
-from pallas_kernels.matmul.gated import Gated, glu_of_sums
+from pallas_kernels.matmul.api import PartialSums, add_bias, defers_gate, matmul, normed_matmul
+from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.norm.types import Normed, Residual
 from pallas_kernels.quantized import Quantized
 
@@ -96,10 +96,12 @@ class GatedMLP(nnx.Module):
         self.activation = activation
 
     def __call__(self, x: Normed, backend: Backend) -> Residual:
-        if self.gate_up.lora is None:
-            weight = self.gate_up.weight.get_value()
-            hidden, _, (inner,) = normed_matmul(x, weight, self.activation, backend=backend)
-        else:  # adapters add theirs before the activation, so the matmul cannot fuse it
+        weight = self.gate_up.weight.get_value()
+        inner: Array | Gated
+        # Adapters add theirs before the activation, so the matmul cannot fuse it.
+        if self.gate_up.lora is not None or defers_gate(x.shape[0], weight, backend):
             hidden, _, partials = self.gate_up.after(x, backend)
-            inner = glu_of_sums(self.activation, partials).astype(hidden.dtype)
+            inner = Gated.of_halves(partials, self.activation, hidden.dtype)
+        else:
+            hidden, _, (inner,) = normed_matmul(x, weight, self.activation, backend=backend)
         return Residual(hidden, self.down(inner, backend))

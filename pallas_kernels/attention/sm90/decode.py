@@ -8,12 +8,10 @@ and the few (token, query head) pairs are its columns, of which 8 are enough. Th
 accumulator then stay small at any head size, and shared memory goes to the ring.
 
 Each split writes its own softmax-weighted mean and the log of its weight.
-A second kernel merges them, and counts the sink. Unsplit decode does without it, if the heads
-come in whole tiles of 8.
+A second kernel merges them, and counts the sink. Unsplit decode does without it.
 """
 
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,16 +28,13 @@ from pallas_kernels.attention.sm90.merge import as_matmul
 from pallas_kernels.attention.sm90.ring import BLOCK, Keys, Pieces, Ring
 from pallas_kernels.attention.sm90.tuning import DecodePlan
 from pallas_kernels.attention.spans import Spans, oldest_key, sink_weight
-from pallas_kernels.mosaic import common, hopper, internals
+from pallas_kernels.mosaic import ampere, common, hopper, internals
 from pallas_kernels.mosaic.common import SWIZZLE_ROWS, SWIZZLED, Ref, div, down, iota, rem
 from pallas_kernels.mosaic.hopper import store_transposed
 
 
-class Finish(NamedTuple):
-    """What a thread block needs to write the final output, when no merge follows."""
-
-    sinks: Float[Array, " heads"] | None
-    group: int  # query heads for each KV head
+_COPY_ROWS = 16  # that a warpgroup's lanes copy at once
+_DIRECT = False
 
 
 def attend(
@@ -51,51 +46,38 @@ def attend(
     max_query_len: int,
     plan: DecodePlan,
 ) -> Float[Array, "tokens heads dim"]:
-    tokens, heads, dim = q.shape
-    seqs, kv_heads = len(spans.ends), pool.group.kv_heads
-    group = heads // kv_heads
+    tokens, heads, _ = q.shape
+    group = heads // pool.group.kv_heads
+    pairs = -(-max_query_len * group // SWIZZLE_ROWS) * SWIZZLE_ROWS
+    if plan.splits == max_query_len == 1:
+        if sinks is not None:
+            sinks = jnp.pad(sinks.reshape(-1, group), ((0, 0), (0, pairs - group)))
+        out, _ = _attend(q, pool, layer, spans.by_token(tokens), pairs, plan, True, sinks)
+        return out.reshape(q.shape)
     sequence, offset, real = locate(spans.starts, tokens)
-    own = jnp.minimum(spans.starts[:-1, None] + jnp.arange(max_query_len), tokens - 1)
-    # A block that reads whole tiles of 8 heads needs no gather, but wastes any that aren't its own.
-    whole = group == SWIZZLE_ROWS or (max_query_len == 1 and SWIZZLE_ROWS % group == 0)
-    if whole and heads % SWIZZLE_ROWS == 0:
-        q, per_token = q.reshape(-1, SWIZZLE_ROWS, dim), SWIZZLE_ROWS
-        if finishes := plan.splits == max_query_len == 1:
-            spans, own = spans.by_token(tokens), jnp.arange(tokens)[:, None]
-        tiles = (own[:, None] * heads + jnp.arange(0, heads, group)[:, None]) // SWIZZLE_ROWS
-        if finishes:
-            out, _ = _attend(q, tiles, pool, layer, spans, per_token, plan, Finish(sinks, group))
-            return out.reshape(tokens, heads, dim)
-    else:
-        q = q[own].reshape(seqs, max_query_len, kv_heads, group, dim).swapaxes(1, 2)
-        q, per_token, tiles = q.reshape(seqs * kv_heads, -1, dim), group, None
-        q = jnp.pad(q, ((0, 0), (0, -q.shape[1] % SWIZZLE_ROWS), (0, 0)))
-    columns = jnp.where(real, offset, 0)[:, None] * per_token + jnp.arange(heads) % per_token
-    splits = _attend(q, tiles, pool, layer, spans, per_token, plan)
+    columns = jnp.where(real, offset, 0)[:, None] * group + jnp.arange(heads) % group
+    splits = _attend(q, pool, layer, spans, pairs, plan)
     return merge(*splits, jnp.where(real, sequence, -1), columns, sinks, as_matmul)
 
 
 def _attend(
-    q: Float[Array, "tiles _pairs dim"],
-    tiles: Int[Array, "seqs kv_heads count"] | None,  # each block's; None for one each, in order
+    q: Float[Array, "tokens heads dim"],
     pool: Pool,
     layer: Int[Array, ""],
     spans: Spans,
-    per_token: int,
+    pairs: int,
     plan: DecodePlan,
-    finish: Finish | None = None,
+    finish: bool = False,
+    sinks: Float[Array, "kv_heads pairs"] | None = None,
 ) -> tuple[
     Float[Array, "seqs kv_heads splits _pairs dim"], Float[Array, "seqs kv_heads splits pairs"]
 ]:
     """Each split's means and log-weights or, to `finish`, only the KV head's own results."""
-    seqs, kv_heads, (_, rows, dim) = len(spans.ends), pool.group.kv_heads, q.shape
-    count = 1 if tiles is None else tiles.shape[2]
-    pairs = count * rows
-    window, shape = pool.group.window, (BLOCK, pairs)
+    seqs, kv_heads, (_, heads, dim) = len(spans.ends), pool.group.kv_heads, q.shape
+    window, shape, group = pool.group.window, (BLOCK, pairs), heads // kv_heads
 
     def decode_attention(
         q_ref: Ref,
-        tiles_ref: Ref,
         pieces: Pieces,
         layer_ref: Ref,
         spans: Spans,
@@ -103,15 +85,14 @@ def _attend(
         means_ref: Ref,
         log_weights_ref: Ref,
         *,
-        q_smem: Ref,
-        q_landed: Ref,
+        q_buffer: Ref,
         weights_smem: Ref,
         heads_smem: Ref,
         ring: Ring,
     ) -> None:
         wg, i, head, split = map(lax.axis_index, ("wg", "sequence", "head", "split"))
-        end = spans.ends[i]
-        past = end - (spans.starts[i + 1] - spans.starts[i])
+        start, end = spans.starts[i], spans.ends[i]
+        past = end - (spans.starts[i + 1] - start)
         first = oldest_key(past, window)
         keys = Keys(pool, pieces, spans.table.at[i], layer_ref[0], head, first, end, past)
         blocks = jnp.where(past < end, div(end + BLOCK - 1, BLOCK) - div(first, BLOCK), 0)
@@ -122,6 +103,10 @@ def _attend(
         def block_at(step: Array) -> Array:
             """Visits the last block first, so that its scrubbing overlaps the other loads."""
             return first_block + jnp.where(step == 0, steps, step) - 1
+
+        def query_row(pair: Array) -> tuple[Array, Array]:
+            token, own = div(pair, group), rem(pair, group)
+            return (start + token) * heads + head * group + own, token < end - past
 
         @pl.when(wg > 0)
         def _load() -> None:
@@ -134,23 +119,20 @@ def _attend(
         def _compute() -> None:
             if plan.buffers.loaders > 1:
                 plgpu.set_max_registers(256, action="increase")
-            own = [
-                i * kv_heads + head if tiles is None else tiles_ref[i, head, n]
-                for n in range(count)
-            ]
             scale = spans.scales[i] * math.log2(math.e)
             internals.await_inputs()
-            for n, tile in enumerate(own):
-                plgpu.copy_gmem_to_smem(q_ref.at[tile], q_smem.at[pl.ds(n * rows, rows)], q_landed)
+            ampere.copy_rows(q_ref, query_row, q_buffer)
+            ampere.commit_copies()
+            q_smem = q_buffer.at[pl.ds(0, pairs)]
 
             def add_block(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
                 out, old_max, row_sums = state
                 block, k = block_at(step), ring.acquire(2 * step)
                 scores = hopper.matmul(k, q_smem.transpose((1, 0))) * scale
                 ring.release(2 * step)
-                # Pair p is token p // per_token. Comparing in units of pairs needs no division.
-                age = iota(shape, 1) - (block * BLOCK - past + iota(shape, 0)) * per_token
-                visible = age >= 0 if window is None else (age >= 0) & (age < window * per_token)
+                # Pair p is token p // group. Comparing in units of pairs needs no division.
+                age = iota(shape, 1) - (block * BLOCK - past + iota(shape, 0)) * group
+                visible = age >= 0 if window is None else (age >= 0) & (age < window * group)
                 scores = jnp.where(visible, scores, -jnp.inf)
                 row_max = jnp.maximum(old_max, scores.max(axis=0))
                 decay = jnp.exp2(old_max - row_max)
@@ -172,10 +154,10 @@ def _attend(
                 plgpu.layout_cast(jnp.full(pairs, MASKED, jnp.float32), layout.reduce(0)),
                 plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout),
             )
-            if finish and sinks_ref is not None:
-                own = sinks_ref.at[pl.ds(div(head * finish.group, pairs) * pairs, pairs)]
-                sinks = plgpu.load(own, layout=layout.reduce(0), optimized=False)
-            plgpu.barrier_wait(q_landed)
+            if sinks_ref is not None:
+                sinks = plgpu.load(sinks_ref.at[head], layout=layout.reduce(0), optimized=False)
+            ampere.wait_for_copies(pending=0)
+            plgpu.commit_smem()
             out, row_max, row_sums = lax.fori_loop(0, steps, add_block, empty)
 
             row_sum = row_sums.sum(axis=0)
@@ -188,9 +170,12 @@ def _attend(
                 out = plgpu.layout_cast(out.astype(q.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
                 common.store_small(heads_smem.transpose((1, 0)), out)
                 plgpu.commit_smem()
-                means = heads_smem.at[pl.ds(rem(head * finish.group, pairs), finish.group)]
+                means = heads_smem.at[pl.ds(0, group)]
             else:
                 common.store_small(log_weights_ref.at[i, head, split], row_max + jnp.log2(row_sum))
+                if _DIRECT:
+                    out = plgpu.layout_cast(out.astype(q.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+                    return common.store_small(means_ref.at[i, head, split].transpose((1, 0)), out)
                 store_transposed(means := q_smem, out)
             plgpu.copy_smem_to_gmem(means, means_ref.at[i, head, split])
             plgpu.wait_smem_to_gmem(0)
@@ -200,16 +185,17 @@ def _attend(
         decode_attention,
         grid=dict(zip(("sequence", "head", "split"), grid, strict=True)),
         out_type=(
-            jax.ShapeDtypeStruct((*grid, finish.group if finish else pairs, dim), q.dtype),
+            jax.ShapeDtypeStruct((*grid, group if finish else pairs, dim), q.dtype),
             None if finish else jax.ShapeDtypeStruct((*grid, pairs), jnp.float32),
         ),
         scratch_types={
-            "q_smem": plgpu.SMEM((pairs, dim), q.dtype, transforms=SWIZZLED),
-            "q_landed": plgpu.Barrier(num_arrivals=count),
+            "q_buffer": plgpu.SMEM(
+                (pairs + -pairs % _COPY_ROWS, dim), q.dtype, transforms=SWIZZLED
+            ),
             "weights_smem": plgpu.SMEM((pairs, BLOCK), q.dtype, transforms=SWIZZLED),
             "heads_smem": plgpu.SMEM((pairs, dim), q.dtype) if finish else None,
             "ring": plan.buffers.ring(pool, readers=1),
         },
         num_threads=1 + plan.buffers.loaders,
         thread_name="wg",
-    )(q, tiles, Pieces.of(pool), layer[None], spans, finish and finish.sinks)
+    )(q.reshape(-1, dim), Pieces.of(pool), layer[None], spans, sinks)

@@ -54,7 +54,10 @@ def for_decode(pool: Pool, spans: Spans, max_query_len: int, rows: int) -> Decod
     splits = min(current_card().sms // (len(spans.ends) * group.kv_heads), most_blocks)
     splits = 1 if most_blocks <= _UNSPLIT_BLOCKS else merge.rounded(splits)
 
-    reserved = -(-rows // SWIZZLE_ROWS) * SWIZZLE_ROWS * (group.head_dim + BLOCK) * 2
+    # The queries, whose rows are copied 16 at a time, the softmax's weights and the unsplit result.
+    pairs = rows + -rows % SWIZZLE_ROWS
+    finished = pairs if splits == max_query_len == 1 else 0
+    reserved = 2 * ((rows + -rows % 16 + finished) * group.head_dim + pairs * BLOCK)
     slot_bytes, staged = BLOCK * group.head_dim * 2, BLOCK * min(group.head_dim, MAX_COPY_WIDTH)
     if pool.scales is None:  # what it doesn't need is room for the next kernel
         items = 2 * -(-most_blocks // splits)

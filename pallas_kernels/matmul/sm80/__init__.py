@@ -30,7 +30,11 @@ def suits(rows: int, weight: Weight, *, gated: bool) -> bool:
     return few and tiled_gemm.suits(weight.shape[0] // (1 + gated), weight.shape[1])
 
 
-def fuses(rows: int, weight: Weight, *, gated: bool) -> bool:
+def fuses(x: object, weight: Weight, *, gated: bool) -> bool:
+    return False
+
+
+def defers_gate(rows: int, weight: Weight) -> bool:
     return False
 
 

@@ -9,8 +9,9 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.card import current_card
 from pallas_kernels.grouped import Grouped
-from pallas_kernels.matmul import epilogues, xla
-from pallas_kernels.matmul.gated import glu
+from pallas_kernels.matmul import epilogues as epilogues
+from pallas_kernels.matmul import xla
+from pallas_kernels.matmul.gated import Gated, glu
 from pallas_kernels.matmul.sm90 import activations, gated_gemm, gemv, tiled_gemm
 from pallas_kernels.matmul.sm90.fp8_row import FP8Row
 from pallas_kernels.matmul.sm90.stream import streamed
@@ -18,8 +19,10 @@ from pallas_kernels.matmul.sm90.tuning import FEW_ROWS, MAX_ROWS
 from pallas_kernels.matmul.sm90.weights import TILE
 from pallas_kernels.matmul.types import Activation, Weight
 from pallas_kernels.mosaic.common import LANES, SWIZZLE_ROWS
+from pallas_kernels.norm.types import Normed
 from pallas_kernels.quantized import FP8, W8A8, weights_only
 
+_DEFER_ROWS = 1
 _FUSED_WEIGHTS = 2**25  # of a grouped matrix. Converting more wants the registers that a row takes
 
 
@@ -36,11 +39,19 @@ def suits(rows: int, weight: Weight, *, gated: bool) -> bool:
     return gated_gemm.suits(rows, outputs, inputs, fp8=fp8) if gated else fp8
 
 
-def fuses(rows: int, weight: Weight, *, gated: bool) -> bool:
-    """Whether `row_matmul` can compute a deferred row (`Normed` or `Gated`) itself."""
-    if isinstance(weight, Grouped) and (gated or math.prod(weight.shape) > _FUSED_WEIGHTS):
+def fuses(x: Normed | Gated, weight: Weight, *, gated: bool) -> bool:
+    """Whether `row_matmul` can compute a deferred row itself."""
+    is_large = gated or math.prod(weight.shape) > _FUSED_WEIGHTS
+    if isinstance(x, Normed) and isinstance(weight, Grouped) and is_large:
         return False
-    return _is_one_row(rows, weight) and weight.shape[1] >= LANES and suits(1, weight, gated=gated)
+    rows, inputs = x.shape
+    return _is_one_row(rows, weight) and inputs >= LANES and suits(1, weight, gated=gated)
+
+
+def defers_gate(rows: int, weight: Weight) -> bool:
+    """Apart, a gate and an up are twice as many thread blocks, which load the SMs more evenly."""
+    few = weight.shape[0] // (2 * TILE) < 2 * current_card().sms
+    return few and rows <= (FEW_ROWS if isinstance(weight, Grouped) else _DEFER_ROWS)
 
 
 @jax.jit(static_argnames="activation")
@@ -48,8 +59,6 @@ def matmul(
     x: Float[Array, "rows inputs"], weight: Weight, activation: Activation | None
 ) -> Float[Array, "splits rows outputs"]:
     """With an activation, `weight` is a gate on top of an up, and the result has one split."""
-    if activation and _splits_gate(len(x), weight):
-        return epilogues.glu(activation, matmul(x, weight, None), x.dtype)[None]
     if _is_one_row(len(x), weight):
         return row_matmul(x, weight, activation)[0]
     combine = activation and partial(glu, activation)
@@ -69,12 +78,6 @@ def row_matmul(
     weight, matrices = weights_only(weight), 2 if combine else 1
     weights = FP8Row.of(weight, matrices) if isinstance(weight, FP8) else streamed(weight, matrices)
     return gemv.matmul(x, weights, combine)
-
-
-def _splits_gate(rows: int, weight: Weight) -> bool:
-    """Whether a gate and an up are better apart, to share their converting evenly among the SMs."""
-    few = weight.shape[0] // (2 * TILE) < 2 * current_card().sms
-    return isinstance(weight, Grouped) and rows <= FEW_ROWS and few
 
 
 def _is_one_row(rows: int, weight: Weight) -> bool:

@@ -72,7 +72,9 @@ def _matmul(
         def _() -> None:
             pl.when(wg == 0)(lambda: fill_row(x.at[0 if glu else choice], row, ready))
             plgpu.barrier_wait(ready)
-            stream.finish(glu, lambda sums: common.store_small(target, sums.max(1) * factor), row)
+            stream.finish(
+                glu, lambda sums: common.store_small(target, sums.max(1) * factor), (row, 0)
+            )
 
         @pl.when(~exists & (wg == 0))
         def _() -> None:

@@ -6,7 +6,6 @@ before the matmul runs during that wait. Every block reads all the row's operand
 too much for more than one row.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from pallas_kernels.matmul.epilogues import load_gated
 from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.matmul.sm90 import tuning
 from pallas_kernels.matmul.sm90.stream import Buffers, Combine, Stream
@@ -25,10 +25,10 @@ from pallas_kernels.mosaic import common, hopper, internals
 from pallas_kernels.mosaic.common import SWIZZLE_ROWS, Ref
 from pallas_kernels.norm import mosaic as norm
 from pallas_kernels.norm.types import Normed
-from pallas_kernels.norm.xla import sum_partials
 
 type Row = Float[Array, "1 inputs"] | Normed | Gated
 
+_LDG = False
 MAX_INPUTS = 32768  # the row shares a block's memory with the stages
 
 
@@ -40,7 +40,9 @@ def matmul(
     For a `Normed` row, it also returns what `add_norm` would.
     """
     dtype: DTypeLike = x.dtype if combine else jnp.float32
-    plan = tuning.plan(1, weights, split_k=combine is None, fused=isinstance(x, Normed | Gated))
+    plan = tuning.plan(1, weights, split_k=combine is None, fused=isinstance(x, Normed))
+    inputs = weights.inputs
+    span = inputs if isinstance(x, Normed) else plan.span(inputs)
 
     def gemv(
         x: Ref,
@@ -48,36 +50,37 @@ def matmul(
         out_ref: Ref,
         settled: Ref,
         buffers: Buffers,
-        row: Ref,
-        ready: Ref,
+        rows: Ref,
+        barriers: Ref,
     ) -> None:
         tile, split = map(lax.axis_index, ("tile", "split"))
         stream = Stream(plan, buffers, weights, (0, tile))
-
-        def fill_row() -> None:
-            if isinstance(x, Normed):
-                hidden, normed = norm.settle(x, 0, meanwhile=stream.start)
-                norm.store(row, normed)
+        row, ready = rows.at[stream.wg], barriers.at[stream.wg]
+        origin = lax.min(stream.origin, inputs - span)
+        if isinstance(x, Normed):
+            hidden, normed = norm.settle(x, 0, meanwhile=stream.start)
+            norm.store(row, normed)
+            plgpu.barrier_arrive(ready)
+            norm.store_once((tile == 0) & (split == 0), settled, (hidden, normed))
+        else:
+            stream.start()
+            internals.await_inputs()
+            if isinstance(x, Gated):
+                pieces = (pl.ds(origin + own.start, own.size) for own in norm.pieces(span))
+                norm.store(row, [load_gated(x, 0, columns) for columns in pieces])
                 plgpu.barrier_arrive(ready)
-                norm.store_once((tile == 0) & (split == 0), settled, (hidden, normed))
-            elif isinstance(x, Gated):
-                norm.store(row, _activate(x, meanwhile=stream.start))
+            elif _LDG and span >= 128:
+                norm.store(row, norm.load(x.at[0, pl.ds(origin, span)]))
                 plgpu.barrier_arrive(ready)
             else:
-                stream.start()
-                internals.await_inputs()
-                hopper.copy_run(x.at[0], row, ready)
+                hopper.copy_run(x.at[0, pl.ds(origin, span)], row, ready)
 
         def store(out: Float[Array, "tile rows"]) -> None:
             target = out_ref.at[split, 0, pl.ds(tile * TILE, TILE)]
             common.store_small(target, out.max(axis=1))  # the 8 rows are equal
 
-        if plan.warpgroups == 1:
-            fill_row()
-        else:
-            lax.cond(lax.axis_index("wg") == 0, fill_row, stream.start)
         plgpu.barrier_wait(ready)
-        stream.finish(combine, store, row)
+        stream.finish(combine, store, (row, origin))
 
     threads: dict[str, Any] = {"num_threads": plan.warpgroups, "thread_name": "wg"}
     return common.kernel(
@@ -89,20 +92,8 @@ def matmul(
         ),
         scratch_types=[
             Buffers.of(plan, SWIZZLE_ROWS, weights, copies_x=False),
-            plgpu.SMEM((weights.inputs,), x.dtype),
-            plgpu.Barrier(),
+            plgpu.SMEM((plan.warpgroups, span), x.dtype),
+            plgpu.Barrier(num_barriers=plan.warpgroups),
         ],
-        **(threads if plan.warpgroups > 1 else {}),
+        **(threads if plan.warpgroups > 1 else {}),  # a norm's sums need there to be no such axis
     )(x, weights)
-
-
-def _activate(x: Gated, meanwhile: Callable[[], None]) -> norm.Row:
-    block = x.block[0]
-    meanwhile()
-    internals.await_inputs()
-    partials = [norm.load(x.terms.at[i, 0]) for i in range(x.terms.shape[0])]
-    factors = norm.load(x.factors.at[0, block])
-    return [
-        x.activation(sum_partials(own)) * factor
-        for factor, *own in zip(factors, *partials, strict=True)
-    ]

@@ -26,6 +26,9 @@ from pallas_kernels.quantized import weights_only
 type Combine = Callable[[Array, Array], Array]  # of a gate's result and an up's
 
 
+_AHEAD = False
+
+
 def streamed(
     weight: Any, matrices: int, bias: Array | None = None, interleaved: bool = False
 ) -> Streamed:
@@ -77,18 +80,19 @@ class Stream:
     ) -> None:
         self._plan, self._buffers, self._weights = plan, buffers, weights
         self._place, self._x, self._once = place, x, once
-        self._wg = lax.axis_index("wg") if plan.warpgroups > 1 else jnp.int32(0)
-        part = lax.axis_index("split") * plan.warpgroups + self._wg
+        self.wg = lax.axis_index("wg") if plan.warpgroups > 1 else jnp.int32(0)
+        part = lax.axis_index("split") * plan.warpgroups + self.wg
         self._first, stop = (
             div(weights.inputs // plan.size * (part + end), plan.splits * plan.warpgroups)
             for end in (0, 1)
         )
         self._steps = stop - self._first
+        self.origin = self._first * plan.size  # its first input
 
     def start(self) -> None:
         """Loads the first stages. Only their rows wait for the kernel before this one."""
         if exponents := self._buffers.exponents:
-            pl.when(self._wg == 0)(lambda: self._weights.load_exponents(self._place, *exponents))
+            pl.when(self.wg == 0)(lambda: self._weights.load_exponents(self._place, *exponents))
         first_stages = pl.loop(0, jnp.minimum(self._plan.stages, self._steps))
         first_stages(self._load_weights)
         if self._x is not None:
@@ -99,15 +103,24 @@ class Stream:
         self,
         combine: Combine | None,
         store: Callable[[Float[Array, "tile rows"]], None],
-        row: Ref | None = None,
+        row: tuple[Ref, Array | int] | None = None,  # and the input that it starts at
     ) -> None:
         buffers, weights, stages = self._buffers, self._weights, self._plan.stages
         exponents, landed = buffers.exponents or (None, None)
 
+        ahead = _AHEAD and row is not None and not weights.converts and not weights.by_column
+
+        def spread(step: Array) -> None:
+            first = self.origin + step * self._plan.size - row[1]
+            weights.spread(row[0], first, buffers.x.at[self._slot(step)])
+
+        if ahead:
+            spread(jnp.int32(0))
+
         def take(step: Array) -> tuple[Array, Any, Ref]:
             slot, block = self._slot(step), self._first + step
-            if row is not None:
-                weights.spread(row, block * self._plan.size, buffers.x.at[slot])
+            if row is not None and not ahead:
+                spread(step)
             plgpu.barrier_wait(buffers.filled.at[slot])
             return block, weights.stage(buffers.weights, slot), buffers.x.at[slot]
 
@@ -125,6 +138,8 @@ class Stream:
             def _(step: Array) -> None:
                 block, stage, x = take(step)
                 weights.multiply(accs, block, stage, exponents, x)
+                if ahead:
+                    pl.when(step + 1 < self._steps)(lambda: spread(step + 1))
                 plgpu.wgmma_wait(0)
                 refill(step)
 
@@ -153,7 +168,7 @@ class Stream:
         self._add_up(sums, then=finish)
 
     def _slot(self, step: Array) -> Array:
-        return self._wg * self._plan.stages + rem(step, self._plan.stages)
+        return self.wg * self._plan.stages + rem(step, self._plan.stages)
 
     def _load_weights(self, step: Array) -> None:
         buffers, slot = self._buffers, self._slot(step)
@@ -172,13 +187,13 @@ class Stream:
             return then(sums)
         buffer, written = self._buffers.partials
 
-        @pl.when(self._wg > 0)
+        @pl.when(self.wg > 0)
         def _() -> None:
             for matrix, own in enumerate(sums):
-                buffer[self._wg - 1, matrix] = own
+                buffer[self.wg - 1, matrix] = own
             plgpu.barrier_arrive(written)
 
-        @pl.when(self._wg == 0)
+        @pl.when(self.wg == 0)
         def _() -> None:
             plgpu.barrier_wait(written)
             load, others = partial(plgpu.load, layout=plgpu.Layout.WGMMA), range(buffer.shape[0])

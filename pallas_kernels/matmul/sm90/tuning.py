@@ -6,7 +6,7 @@ from pallas_kernels.card import current_card
 from pallas_kernels.matmul.sm90.fp8_row import FP8Row
 from pallas_kernels.matmul.sm90.grouped import GroupedWeights
 from pallas_kernels.matmul.sm90.weights import TILE, Weights
-from pallas_kernels.mosaic.common import STRIP, SWIZZLE_ROWS
+from pallas_kernels.mosaic.common import LANES, STRIP, SWIZZLE_ROWS
 
 type Streamed = Weights | GroupedWeights
 
@@ -23,6 +23,11 @@ class Plan(NamedTuple):
     warpgroups: int  # which divide a block's split again
     size: int  # the inputs in one stage
     stages: int  # of each warpgroup
+
+    def span(self, inputs: int) -> int:
+        """The most inputs that one warpgroup takes, rounded up to one for each lane."""
+        most = -(-inputs // (self.size * self.splits * self.warpgroups)) * self.size
+        return min(most + -most % LANES, inputs)
 
 
 def plan(

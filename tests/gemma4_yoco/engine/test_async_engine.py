@@ -170,6 +170,32 @@ def test_random_traffic_gives_each_request_what_it_gets_alone(llm, compilations)
     assert not compilations
 
 
+def test_one_grammar_holds_no_other_sequence_to_a_step_a_launch_unless_state_recurs(llm):
+    engine, task = llm.engine, GenerateTask(llm.engine.runner, prompt_logprobs=True)
+    prompt = llm.inputs.prompt([5, 6])
+    [params] = llm.inputs.params(
+        SamplingParams(max_tokens=13, temperature=2, seed=0, ignore_eos=True)
+    )
+
+    def run(*constraints):
+        engine.scheduler.reset()
+        tokens = [[] for _ in constraints]
+        requests = (
+            Request(prompt, params, own.append, constraint=constraint)
+            for own, constraint in zip(tokens, constraints, strict=True)
+        )
+        sequences, held_had = [task.sequence(request, prompt, params) for request in requests], []
+        engine.run(sequences, task, lambda: sequences[-1].ended or held_had.append(len(tokens[0])))
+        return tokens, held_had[-1]
+
+    (held, *_, free), progress = run(Counting(), None, None, None)
+    for tokens, constraint in ((held, Counting()), (free, None)):
+        [expected], _ = run(constraint)
+        assert ids(tokens) == ids(expected)
+        assert_close([t.logprob for t in tokens], [t.logprob for t in expected])
+    assert progress == (6 if engine.geometry.groups == engine.geometry.kv_groups else 12)
+
+
 def test_a_prefix_several_windows_long_hits_on_the_device_and_from_the_host(engine, llm):
     golden, rng = llm.goldens[3], np.random.default_rng(1)
     hits = []

@@ -99,9 +99,10 @@ class Device:
         self.seen[step.shape.kind] += 1
         assert step.shape in self.shapes or replace_kind(step.shape) in self.shapes
         self.seen[step.shape.kind, "multi-step"] += step.num_steps > 1
-        assert step.num_steps == 1 or not any(
-            output.sequence.has_grammar for output in step.outputs
-        )
+        self.grammars = {output.slot for output in step.outputs if output.sequence.has_grammar}
+        if self.grammars and step.num_steps > 1:
+            self.seen["beside a grammar"] += 1
+            assert step.num_steps == 2 and 4 * len(self.grammars) <= len(step.outputs)
         self.seen["bulk"] += len(step.bulk_pages)
         self.set_pages(step.tables.new_pages)
         steps = [self.advance(step) for _ in range(step.num_steps)]
@@ -145,7 +146,8 @@ class Device:
 
     def decode(self, rows, slot, bound, step):
         tokens, kind = self.history[slot][:bound], step.shape.kind
-        assert step.num_steps == 1 or tokens == self.history[slot]  # none is wasted
+        is_new = tokens == self.history[slot]
+        assert is_new or step.num_steps == 1 or slot in self.grammars  # no other is wasted
         past, room = len(tokens) - 1, min(bound - len(tokens), self.limits.draft_tokens)
         room = room if kind is Kind.DRAFT else 0
         accepted = int(self.rng.integers(room + 1))
