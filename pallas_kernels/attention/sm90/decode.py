@@ -1,7 +1,7 @@
 """Attention for few queries a sequence: decode, and short suffixes.
 
 A thread block takes one sequence, one KV head and one split of its keys. Warpgroup 0 computes,
-and the others load keys and values into the ring.
+warpgroup 1 loads keys and values into the ring, and two more convert them if they are FP8.
 
 Both matmuls are transposed (K Q^T, then V^T P), so that keys and channels fill wgmma's 64 rows,
 and the few (token, query head) pairs are its columns, of which 8 are enough. The queries and the
@@ -34,7 +34,6 @@ from pallas_kernels.mosaic.hopper import store_transposed
 
 
 _COPY_ROWS = 16  # that a warpgroup's lanes copy at once
-_DIRECT = False
 
 
 def attend(
@@ -76,6 +75,10 @@ def _attend(
     seqs, kv_heads, (_, heads, dim) = len(spans.ends), pool.group.kv_heads, q.shape
     window, shape, group = pool.group.window, (BLOCK, pairs), heads // kv_heads
 
+    def take_registers(role: int) -> None:
+        if plan.registers:
+            plgpu.set_max_registers(plan.registers[role], action="decrease" if role else "increase")
+
     def decode_attention(
         q_ref: Ref,
         pieces: Pieces,
@@ -108,17 +111,22 @@ def _attend(
             token, own = div(pair, group), rem(pair, group)
             return (start + token) * heads + head * group + own, token < end - past
 
-        @pl.when(wg > 0)
+        @pl.when(wg == 1)
         def _load() -> None:
-            if plan.buffers.loaders > 1:
-                plgpu.set_max_registers(120, action="decrease")
+            take_registers(1)
             pl.loop(0, steps)(lambda step: ring.load(step, keys, block_at(step)))
             ring.drain(steps)
 
+        if plan.buffers.converters:
+
+            @pl.when(wg > 1)
+            def _convert() -> None:
+                take_registers(2)
+                ring.convert(wg - 2, steps)
+
         @pl.when(wg == 0)
         def _compute() -> None:
-            if plan.buffers.loaders > 1:
-                plgpu.set_max_registers(256, action="increase")
+            take_registers(0)
             scale = spans.scales[i] * math.log2(math.e)
             internals.await_inputs()
             ampere.copy_rows(q_ref, query_row, q_buffer)
@@ -166,19 +174,16 @@ def _attend(
             # A split with no keys gets a weight of 0 from `row_max` alone.
             row_sum = jnp.where(row_sum == 0, 1.0, row_sum)
             out *= down(1 / row_sum, dim)
-            if finish:  # q_smem is tiled, and a copy cannot take part of a tile
-                out = plgpu.layout_cast(out.astype(q.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+            out = plgpu.layout_cast(out.astype(q.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+            means = means_ref.at[i, head, split]
+            if finish:  # only some of its pairs are wanted
                 common.store_small(heads_smem.transpose((1, 0)), out)
                 plgpu.commit_smem()
-                means = heads_smem.at[pl.ds(0, group)]
+                plgpu.copy_smem_to_gmem(heads_smem.at[pl.ds(0, group)], means)
+                plgpu.wait_smem_to_gmem(0)
             else:
                 common.store_small(log_weights_ref.at[i, head, split], row_max + jnp.log2(row_sum))
-                if _DIRECT:
-                    out = plgpu.layout_cast(out.astype(q.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
-                    return common.store_small(means_ref.at[i, head, split].transpose((1, 0)), out)
-                store_transposed(means := q_smem, out)
-            plgpu.copy_smem_to_gmem(means, means_ref.at[i, head, split])
-            plgpu.wait_smem_to_gmem(0)
+                common.store_small(means.transpose((1, 0)), out)
 
     grid = (seqs, kv_heads, plan.splits)
     return common.kernel(
@@ -196,6 +201,6 @@ def _attend(
             "heads_smem": plgpu.SMEM((pairs, dim), q.dtype) if finish else None,
             "ring": plan.buffers.ring(pool, readers=1),
         },
-        num_threads=1 + plan.buffers.loaders,
+        num_threads=2 + plan.buffers.converters,
         thread_name="wg",
     )(q.reshape(-1, dim), Pieces.of(pool), layer[None], spans, sinks)

@@ -25,11 +25,13 @@ MAX_DECODE_ROWS = 40
 class Buffers:
     slots: int  # of the ring
     stages: int = 0  # buffers that hold FP8 before it is converted
-    loaders: int = 1  # warpgroups
+    converters: int = 0  # warpgroups for that alone. With none, the loader converts
 
     def ring(self, pool: Pool, readers: int) -> Ring:
         if self.stages:
-            return ConvertingRing.with_stages(pool, self.slots, self.stages, readers, self.loaders)
+            return ConvertingRing.with_stages(
+                pool, self.slots, self.stages, readers, self.converters
+            )
         kind = GatheringRing if pool.page_size < SWIZZLE_ROWS else Ring
         return kind.scratch(pool, self.slots, readers)
 
@@ -38,6 +40,7 @@ class Buffers:
 class DecodePlan:
     buffers: Buffers
     splits: int  # blocks among which a sequence's keys are divided
+    registers: tuple[int, ...] = ()  # of a lane that computes, loads or converts, unless all alike
 
 
 def for_prefill(pool: Pool) -> Buffers:
@@ -59,11 +62,16 @@ def for_decode(pool: Pool, spans: Spans, max_query_len: int, rows: int) -> Decod
     finished = pairs if splits == max_query_len == 1 else 0
     reserved = 2 * ((rows + -rows % 16 + finished) * group.head_dim + pairs * BLOCK)
     slot_bytes, staged = BLOCK * group.head_dim * 2, BLOCK * min(group.head_dim, MAX_COPY_WIDTH)
-    if pool.scales is None:  # what it doesn't need is room for the next kernel
-        items = 2 * -(-most_blocks // splits)
+    if pool.scales is not None:  # the stages hide the memory's latency, so they get the room
+        stages = (_SMEM_BYTES - reserved - 2 * slot_bytes) // (staged + _MAX_SCALE_BYTES)
+        return DecodePlan(Buffers(2, min(stages // 2 * 2, 8), converters=2), splits, (232, 56, 112))
+    is_narrow = pairs == SWIZZLE_ROWS and group.head_dim <= 256 and pool.page_size >= SWIZZLE_ROWS
+    if is_narrow and len(spans.ends) * group.kv_heads > current_card().sms:
+        # Two blocks share an SM, so that one reads while the other starts or ends.
         return DecodePlan(
-            Buffers(min((_SMEM_BYTES - reserved) // slot_bytes, items, _MAX_SLOTS)), splits
+            Buffers(min((_SMEM_BYTES // 2 - reserved) // slot_bytes, _MAX_SLOTS)), splits, (216, 40)
         )
-    # The stages hide the memory's latency, so they get the room.
-    stages = (_SMEM_BYTES - reserved - 2 * slot_bytes) // (staged + _MAX_SCALE_BYTES)
-    return DecodePlan(Buffers(2, min(stages // 2 * 2, 8), loaders=2), splits)
+    items = 2 * -(-most_blocks // splits)  # what it doesn't need is room for the next kernel
+    return DecodePlan(
+        Buffers(min((_SMEM_BYTES - reserved) // slot_bytes, items, _MAX_SLOTS)), splits
+    )

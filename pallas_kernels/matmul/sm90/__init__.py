@@ -20,9 +20,9 @@ from pallas_kernels.matmul.sm90.weights import TILE
 from pallas_kernels.matmul.types import Activation, Weight
 from pallas_kernels.mosaic.common import LANES, SWIZZLE_ROWS
 from pallas_kernels.norm.types import Normed
-from pallas_kernels.quantized import FP8, W8A8, weights_only
+from pallas_kernels.quantized import FP8, W8A8, Quantized, weights_only
 
-_DEFER_ROWS = 1
+_DEFER = True
 _FUSED_WEIGHTS = 2**25  # of a grouped matrix. Converting more wants the registers that a row takes
 
 
@@ -32,7 +32,8 @@ def padded_rows(rows: int) -> int:
 
 def suits(rows: int, weight: Weight, *, gated: bool) -> bool:
     outputs, inputs = weight.shape[0] // (1 + gated), weight.shape[1]
-    few = _is_one_row(rows, weight) or (rows <= FEW_ROWS and rows % SWIZZLE_ROWS == 0)
+    most = FEW_ROWS if isinstance(weight, Quantized) else MAX_ROWS
+    few = _is_one_row(rows, weight) or (rows <= most and rows % SWIZZLE_ROWS == 0)
     if few or isinstance(weight, FP8 | Grouped):
         return tiled_gemm.suits(outputs, inputs)
     fp8 = isinstance(weight, W8A8)
@@ -51,7 +52,9 @@ def fuses(x: Normed | Gated, weight: Weight, *, gated: bool) -> bool:
 def defers_gate(rows: int, weight: Weight) -> bool:
     """Apart, a gate and an up are twice as many thread blocks, which load the SMs more evenly."""
     few = weight.shape[0] // (2 * TILE) < 2 * current_card().sms
-    return few and rows <= (FEW_ROWS if isinstance(weight, Grouped) else _DEFER_ROWS)
+    if isinstance(weight, Quantized):
+        return few and isinstance(weight, Grouped) and rows <= FEW_ROWS
+    return few and rows == 1 and _DEFER
 
 
 @jax.jit(static_argnames="activation")
@@ -62,7 +65,8 @@ def matmul(
     if _is_one_row(len(x), weight):
         return row_matmul(x, weight, activation)[0]
     combine = activation and partial(glu, activation)
-    if combine and len(x) > FEW_ROWS and not isinstance(weight, FP8 | Grouped):
+    most = FEW_ROWS if isinstance(weight, W8A8) else MAX_ROWS
+    if combine and len(x) > most and not isinstance(weight, FP8 | Grouped):
         return gated_gemm.matmul(x, weight, combine)[None]
     if isinstance(weight, W8A8) and len(x) > FEW_ROWS:
         return xla.rounded_matmul(activations.quantize(x), weight.weight, x.dtype, x.dtype)[None]

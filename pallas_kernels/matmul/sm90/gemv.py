@@ -1,9 +1,8 @@
 """A matrix-vector multiplication, in which each thread block computes the input row for itself.
 
-A thread block takes 64 outputs over one split of the inputs. Its first weights take two
-microseconds to arrive, as long as a trivial kernel takes to run. So the norm or the activation
-before the matmul runs during that wait. Every block reads all the row's operands, which would cost
-too much for more than one row.
+A thread block takes 64 outputs over one split of the inputs. It asks for its first weights, and
+while they arrive it computes the norm or the activation before the matmul. For a norm, every block
+reads all the row's operands, which would cost too much for more than one row.
 """
 
 from typing import Any
@@ -28,7 +27,6 @@ from pallas_kernels.norm.types import Normed
 
 type Row = Float[Array, "1 inputs"] | Normed | Gated
 
-_LDG = False
 MAX_INPUTS = 32768  # the row shares a block's memory with the stages
 
 
@@ -68,9 +66,6 @@ def matmul(
             if isinstance(x, Gated):
                 pieces = (pl.ds(origin + own.start, own.size) for own in norm.pieces(span))
                 norm.store(row, [load_gated(x, 0, columns) for columns in pieces])
-                plgpu.barrier_arrive(ready)
-            elif _LDG and span >= 128:
-                norm.store(row, norm.load(x.at[0, pl.ds(origin, span)]))
                 plgpu.barrier_arrive(ready)
             else:
                 hopper.copy_run(x.at[0, pl.ds(origin, span)], row, ready)

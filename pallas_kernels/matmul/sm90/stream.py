@@ -26,9 +26,6 @@ from pallas_kernels.quantized import weights_only
 type Combine = Callable[[Array, Array], Array]  # of a gate's result and an up's
 
 
-_AHEAD = False
-
-
 def streamed(
     weight: Any, matrices: int, bias: Array | None = None, interleaved: bool = False
 ) -> Streamed:
@@ -108,21 +105,16 @@ class Stream:
         buffers, weights, stages = self._buffers, self._weights, self._plan.stages
         exponents, landed = buffers.exponents or (None, None)
 
-        ahead = _AHEAD and row is not None and not weights.converts and not weights.by_column
-
         def spread(step: Array) -> None:
-            first = self.origin + step * self._plan.size - row[1]
-            weights.spread(row[0], first, buffers.x.at[self._slot(step)])
-
-        if ahead:
-            spread(jnp.int32(0))
+            """Writes a step's part of the one row where the tensor cores read it."""
+            if row is not None:
+                first = self.origin + step * self._plan.size - row[1]
+                weights.spread(row[0], first, buffers.x.at[self._slot(step)])
 
         def take(step: Array) -> tuple[Array, Any, Ref]:
-            slot, block = self._slot(step), self._first + step
-            if row is not None and not ahead:
-                spread(step)
+            slot = self._slot(step)
             plgpu.barrier_wait(buffers.filled.at[slot])
-            return block, weights.stage(buffers.weights, slot), buffers.x.at[slot]
+            return self._first + step, weights.stage(buffers.weights, slot), buffers.x.at[slot]
 
         def refill(step: Array) -> None:
             @pl.when(step + stages < self._steps)
@@ -134,11 +126,13 @@ class Stream:
                     self._load_rows(step + stages)
 
         def accumulate(*accs: Ref) -> list[Array]:
+            spread(jnp.int32(0))
+
             @pl.loop(0, self._steps)
             def _(step: Array) -> None:
                 block, stage, x = take(step)
                 weights.multiply(accs, block, stage, exponents, x)
-                if ahead:
+                if row is not None:
                     pl.when(step + 1 < self._steps)(lambda: spread(step + 1))
                 plgpu.wgmma_wait(0)
                 refill(step)
@@ -146,6 +140,7 @@ class Stream:
             return [acc[...] for acc in accs]
 
         def add_columns(step: Array, sums: list[Array]) -> list[Array]:
+            spread(step)
             _, stage, x = take(step)
             sums = [own + weights.sums_by_column(stage, m, x) for m, own in enumerate(sums)]
             refill(step)

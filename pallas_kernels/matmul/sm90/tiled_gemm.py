@@ -15,9 +15,6 @@ from pallas_kernels.mosaic import common, hopper, internals
 from pallas_kernels.mosaic.common import STRIP, Ref
 
 
-_DIRECT = 0
-
-
 def suits(outputs: int, inputs: int) -> bool:
     return not (outputs % TILE or inputs % STRIP)
 
@@ -34,11 +31,9 @@ def matmul(
     split along K to fill the SMs, and returns float32 partial sums. Any other has one split.
     """
     row_tiles, rows, inputs = x.shape
-    split_k = combine is None and experts is None and rows <= tuning.FEW_ROWS
+    split_k = combine is None and experts is None and rows <= tuning.split_rows(weights)
     dtype: DTypeLike = jnp.float32 if split_k else x.dtype
     plan = tuning.plan(rows, weights, split_k=split_k, row_tiles=row_tiles)
-
-    direct = rows <= _DIRECT
 
     def tiled_gemm(
         x_ref: Ref, weights: Ref, experts: Ref, out_ref: Ref, buffers: Buffers, out_smem: Ref
@@ -51,10 +46,6 @@ def matmul(
         expert = 0 if experts is None else experts[row_tile]
 
         def store(out: Float[Array, "tile rows"]) -> None:
-            if direct:
-                out = plgpu.layout_cast(out.astype(dtype), plgpu.Layout.WGMMA_TRANSPOSED)
-                target = out_ref.at[split, own_rows, pl.ds(tile * TILE, TILE)]
-                return common.store_small(target.transpose((1, 0)), out)
             hopper.store_transposed(out_smem, out)
             plgpu.copy_smem_to_gmem(out_smem, out_ref.at[split, own_rows, pl.ds(tile * TILE, TILE)])
             plgpu.wait_smem_to_gmem(0)
@@ -73,9 +64,7 @@ def matmul(
         out_type=jax.ShapeDtypeStruct((plan.splits, row_tiles * rows, weights.outputs), dtype),
         scratch_types=[
             Buffers.of(plan, rows, weights, copies_x=True),
-            plgpu.SMEM((rows, TILE), dtype, transforms=common.swizzled(dtype))
-            if not direct
-            else None,
+            plgpu.SMEM((rows, TILE), dtype, transforms=common.swizzled(dtype)),
         ],
         num_threads=plan.warpgroups,
         thread_name="wg",

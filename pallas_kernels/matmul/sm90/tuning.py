@@ -12,9 +12,11 @@ type Streamed = Weights | GroupedWeights
 
 FEW_ROWS = 32  # beyond this, each block's reading of `x` rivals its reading of the weights
 MAX_ROWS = 128  # in a tile: a gate's and an up's accumulators then take half the registers
-_SMEM_BYTES = 111 * 1024  # so that two blocks fit an SM
+_SM_BYTES = 222 * 1024  # of shared memory, for all its blocks
 _BLOCK_BYTES = 2048  # that the driver and the barriers take
 _WARPGROUPS = 5  # on an SM, that convert weights
+_PER_SM, _LEAST_RESIDENT, _LEAST_INPUTS = 2, 2, 512
+_SMALL_WEIGHTS = 2**24
 _MAX_SPLITS = 6  # the next kernel reads every partial sum
 
 
@@ -30,6 +32,11 @@ class Plan(NamedTuple):
         return min(most + -most % LANES, inputs)
 
 
+def split_rows(weights: Streamed) -> int:
+    """The most rows for which a matmul is split along its inputs."""
+    return FEW_ROWS if weights.converts else MAX_ROWS
+
+
 def plan(
     rows: int, weights: Streamed, *, split_k: bool, fused: bool = False, row_tiles: int = 1
 ) -> Plan:
@@ -39,23 +46,48 @@ def plan(
     """
     if isinstance(weights, GroupedWeights) and rows <= FEW_ROWS:
         return _plan_grouped(rows, weights, row_tiles, split_k=split_k, fused=fused)
-    inputs = weights.inputs
-    reserved = weights.exponent_bytes + (2 * inputs if rows == 1 else 0)
-    sizes = tuple(n for n in (256, 128, 192) if inputs % n == 0 and weights.takes(n, rows))
-    rows = max(rows, SWIZZLE_ROWS)
-    converts = weights.converts and rows == SWIZZLE_ROWS
+    if rows == row_tiles == 1 and not weights.converts:
+        return _plan_row(weights, split_k=split_k, fused=fused)
+    inputs, lines = weights.inputs, max(rows, SWIZZLE_ROWS)
+    converts = weights.converts and lines == SWIZZLE_ROWS
     warpgroups = (3 if weights.packed else 2) if converts else 1
+    # Many rows make large stages and many partial sums, so a block then has its SM to itself.
+    resident = 1 if split_k and rows > MAX_ROWS // 2 else 2
     results = (4 if split_k else 2) + 4 * weights.matrices * (warpgroups - 1)
-    room = (_SMEM_BYTES - reserved - rows * TILE * results) // warpgroups
+    reserved = weights.exponent_bytes + (2 * inputs if rows == 1 else 0) + lines * TILE * results
+    room = (_SM_BYTES // resident - reserved) // warpgroups
+    largest = 256 if converts else 192 if rows <= FEW_ROWS else 128 * split_k
+    size, stages = _ring(weights, rows, room, largest)
+    steps = -(-inputs // (size * warpgroups))
+    splits = (
+        _splits(weights.outputs // TILE, min(steps, _MAX_SPLITS), resident)[0] if split_k else 1
+    )
+    return Plan(splits, warpgroups, size, min(stages, -(-steps // splits)))
+
+
+def _plan_row(weights: Streamed, *, split_k: bool, fused: bool) -> Plan:
+    """An SM reads at most 1.5 times its share of the memory's speed, and in a chain the blocks go
+    wherever there is room. So there are as many as the SMs can hold, all at once."""
+    inputs, tiles, sms = weights.inputs, weights.outputs // TILE, current_card().sms
+    most = min(_PER_SM * sms // tiles, inputs // _LEAST_INPUTS, _MAX_SPLITS)
+    splits = max(most, 1) if split_k else 1
+    resident = min(max(-(-tiles * splits // sms), _LEAST_RESIDENT), 3)
+    room = _SM_BYTES // resident - 2 * (inputs if fused else inputs // splits + 256)
+    size, stages = _ring(
+        weights, 1, room, 256 if isinstance(weights, FP8Row) else 192 if resident < 3 else 128
+    )
+    return Plan(splits, 1, size, min(stages, -(-inputs // (size * splits))))
+
+
+def _ring(weights: Streamed, rows: int, room: int, largest: int) -> tuple[int, int]:
+    """A stage's inputs, up to the `largest`, and how many such stages fit in `room` bytes."""
 
     def stages(size: int) -> int:
-        return room // (weights.stage_bytes(size) + rows * size * 2)
+        return room // (weights.stage_bytes(size) + 2 * max(rows, SWIZZLE_ROWS) * size)
 
-    largest = 256 if converts or isinstance(weights, FP8Row) else 192 if rows <= FEW_ROWS else 0
-    size = next((n for n in sizes if n <= largest and stages(n) >= 2), STRIP)
-    steps = -(-inputs // (size * warpgroups))
-    splits = _splits(weights.outputs // TILE, min(steps, _MAX_SPLITS))[0] if split_k else 1
-    return Plan(splits, warpgroups, size, min(stages(size), -(-steps // splits)))
+    sizes = (n for n in (256, 128, 192) if n <= largest and weights.inputs % n == 0)
+    size = next((n for n in sizes if weights.takes(n, rows) and stages(n) >= 2), STRIP)
+    return size, stages(size)
 
 
 def _plan_grouped(
@@ -63,7 +95,10 @@ def _plan_grouped(
 ) -> Plan:
     """Converting takes longer than reading, so each SM gets as many warpgroups as it can hold."""
     inputs, lines = weights.inputs, max(rows, SWIZZLE_ROWS)
-    size = next((n for n in (256, 192, 128) if inputs % n == 0 and weights.takes(n, rows)), STRIP)
+    # A small matrix takes as long as one warpgroup's steps do, so each gets one if it can.
+    is_small = rows == SWIZZLE_ROWS and row_tiles * weights.outputs * inputs <= _SMALL_WEIGHTS
+    least, sizes = (1, (128,)) if is_small else (2, (256, 192, 128))
+    size = next((n for n in sizes if inputs % n == 0 and weights.takes(n, rows)), STRIP)
     steps, tiles = inputs // size, row_tiles * weights.outputs // TILE
     is_narrow, sums = lines == SWIZZLE_ROWS, 4 * lines * TILE
     # The bytes of a stage, of a block's own, and of a warpgroup with two stages.
@@ -71,11 +106,11 @@ def _plan_grouped(
     reserved = sums + _BLOCK_BYTES + (2 * inputs if rows == 1 else 0)
     each = 2 * stage + (sums * weights.matrices if is_narrow else 0)
 
-    resident = 2 if fused else max(min(2 * _SMEM_BYTES // (reserved + each), _WARPGROUPS), 1)
-    splits = _splits(tiles, min(steps // 2, _MAX_SPLITS), resident)[-1] if split_k else 1
+    resident = 2 if fused else max(min(_SM_BYTES // (reserved + each), _WARPGROUPS), 1)
+    splits = _splits(tiles, min(steps // least, _MAX_SPLITS), resident)[-1] if split_k else 1
     blocks = min(-(-tiles * splits // current_card().sms), resident)  # on an SM at once
-    room, own = 2 * _SMEM_BYTES // blocks - reserved, -(-steps // splits)
-    warpgroups = min(_WARPGROUPS // blocks, room // each, own // 2, 4)
+    room, own = _SM_BYTES // blocks - reserved, -(-steps // splits)
+    warpgroups = min(_WARPGROUPS // blocks, room // each, own // least, 4)
     warpgroups = max(warpgroups, 1) if is_narrow and not fused else 1
     stages = min(2 + (room // warpgroups - each) // stage, -(-own // warpgroups), 4)
     return Plan(splits, warpgroups, size, stages)
