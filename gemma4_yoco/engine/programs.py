@@ -135,9 +135,10 @@ class Executables:
         abstract = sharding.abstract(self._place, tuple(values[name] for name in program.arguments))
         static, path = {name: values[name] for name in program.static}, None
         chained = program.chained and self.chains
+        concurrent = self.concurrent or chained  # for the small kernels before and after its chains
 
         def lowered() -> tuple[Callable[[], Compiled], Values]:
-            traced = _jitted(program, self._mesh, self.concurrent).trace(*abstract, **static)
+            traced = _jitted(program, self._mesh, concurrent).trace(*abstract, **static)
             own = traced.lower()
             return partial(_compile, own, link(own) if chained else {}, path), traced.out_info
 
@@ -145,7 +146,7 @@ class Executables:
             return lowered()
         types = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(abstract)]
         name, structure = program.function.__name__, self._key(program, values)[1]
-        path = self._disk.path_of(repr((name, structure, types, static, self.concurrent, chained)))
+        path = self._disk.path_of(repr((name, structure, types, static, concurrent, chained)))
         return take(path, abstract, otherwise=lambda: lowered()[0]()) or lowered()
 
 

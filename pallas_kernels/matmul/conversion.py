@@ -67,13 +67,10 @@ def as_float32(scales: Array) -> Array:
 
 
 def convert(
-    words: UInt16[Array, "64 words"], element: Element, groups: list[Numbers], fields: int = 0
+    words: UInt16[Array, "64 words"], element: Element, groups: list[Numbers]
 ) -> Float[Array, "64 inputs"]:
-    """Dequantises words in `WGMMA`'s layout, whose inputs are divided evenly among `groups`.
-
-    `fields` is how many inputs a word holds, if it is not full.
-    """
-    fields, (numbers, structure) = fields or 16 // BITS[element], jax.tree.flatten(groups)
+    """Dequantises words in `WGMMA`'s layout, whose inputs are divided evenly among `groups`."""
+    fields, (numbers, structure) = 16 // BITS[element], jax.tree.flatten(groups)
     shape = (len(words), words.shape[1] * fields)
 
     @plgpu.inline_mgpu(
@@ -88,18 +85,16 @@ def convert(
                 for x in (words, *numbers)
             )
             by_group = jax.tree.unflatten(structure, [tiles[0] for tiles in own])
-            for tile, pair in enumerate(convert_row(stored, element, by_group, fields)):
+            for tile, pair in enumerate(convert_row(stored, element, by_group)):
                 out[tile, row] = internals.as_bf16x2(pair)
         return internals.wgmma_operand(out, shape)
 
     return in_registers(words, *numbers)
 
 
-def convert_row(
-    stored: list[Any], element: Element, groups: list[Numbers], fields: int
-) -> list[Any]:
+def convert_row(stored: list[Any], element: Element, groups: list[Numbers]) -> list[Any]:
     """One lane's register of each tile of weights, from its register of each tile of words."""
-    fma, out = internals.fma_bf16x2, []
+    fields, fma, out = 16 // BITS[element], internals.fma_bf16x2, []
     for tile in range(tiles := len(stored) * fields):
         own = groups[tile * len(groups) // tiles]
         pair = _levels(stored[tile // fields], tile % fields, element, own.shift)

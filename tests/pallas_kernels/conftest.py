@@ -9,7 +9,6 @@ from kv_layout import Layout
 from pallas_kernels import Backend
 from pallas_kernels.attention.sm80 import ring as sm80
 from pallas_kernels.attention.sm90 import ring as sm90
-from pallas_kernels.grouped import BITS
 from pallas_kernels.matmul import conversion
 from pallas_kernels.matmul.sm90 import grouped, mxfp4
 from pallas_kernels.mosaic import ampere, common, internals
@@ -114,11 +113,11 @@ def fma_of_halves(a, b, c):
     )
 
 
-def convert_every_lane(words, element, groups, fields=0):
+def convert_every_lane(words, element, groups):
     """Runs one lane's code on arrays of [row, lane], whose registers are two columns each."""
     stored = list(words.view(jnp.int32).reshape(64, -1, 4).swapaxes(0, 1))
     groups = jax.tree.map(lambda x: x.view("i4"), groups)
-    pairs = conversion.convert_row(stored, element, groups, fields or 16 // BITS[element])
+    pairs = conversion.convert_row(stored, element, groups)
     return jnp.concatenate(pairs, axis=1).view(jnp.bfloat16)
 
 

@@ -41,7 +41,7 @@ WITH_SINKS = [
     Case(DECODE_THEN_PREFILL, dim=64, group=2, kv_heads=2, window=100, sinks=True, decoding=3),
     Case(((1, 150), (1, 2)), dim=128, group=2, sinks=True),  # over several splits of the keys
 ]
-WHOLE_TILES = [  # of 8 heads, so that the queries need no gather, and decode no merge either
+WHOLE_TILES = [  # of 8 heads, and windows so short that decode needs no merge
     Case(SHORT, dim=128, group=8, kv_heads=2, window=70, padding=0),
     Case(DECODE, dim=64, group=8, window=100, sinks=True),
     Case(DECODE, dim=256, group=4, kv_heads=4, window=70, sinks=True),

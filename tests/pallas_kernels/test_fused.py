@@ -61,6 +61,16 @@ def test_matmul_partial_sums_add_up_to_the_product(backend, normal, rows, inputs
     assert_rows_close(f32(run(matmul, backend, x, weight)).sum(0), f32(x) @ f32(weight).T, 4e-3)
 
 
+@pytest.mark.parametrize("rows", [40, 128])
+@ways("interpreter", "gpu")
+def test_hopper_streams_bfloat16_weights_for_up_to_128_rows(backend, normal, rows):
+    x, weight = normal(rows, 768), normal(128, 768, std=1 / 28)
+    product = f32(x) @ f32(weight).T
+    assert_rows_close(f32(run(matmul, backend, x, weight)).sum(0), product, 4e-3)
+    out = run(gated_matmul, backend, x, weight, activation=jax.nn.gelu)
+    assert_rows_close(out, gelu(product[:, :64]) * product[:, 64:], 8e-3)
+
+
 @pytest.mark.parametrize("rows", [1, 8, 24])
 @EVERY_WAY
 def test_gated_matmul_multiplies_by_the_second_half_or_by_given_factors(backend, normal, rows):

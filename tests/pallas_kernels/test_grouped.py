@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from pallas_kernels import Backend
-from pallas_kernels.card import H100
-from pallas_kernels.matmul import api, sm90
+from pallas_kernels.matmul import api
 from pallas_kernels.matmul.api import float32_matmul, gated_matmul, matmul, normed_matmul
+from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.matmul.sm90 import tuning
 from pallas_kernels.matmul.sm90.grouped import GroupedWeights
 from pallas_kernels.norm.types import Normed, Residual
@@ -100,11 +100,16 @@ def test_one_row_is_normed_in_the_kernel_and_its_scales_are_not_rounded(backend)
 
 @ON_HOPPER
 @pytest.mark.parametrize("rows", [1, 8])
-def test_a_gate_and_an_up_with_tiles_for_every_sm_share_a_kernel(backend, rows, monkeypatch):
-    monkeypatch.setattr(sm90, "current_card", lambda: H100._replace(sms=1))
+def test_a_gate_and_an_up_give_the_same_apart_as_together(backend, rows):
+    def down_of_both(x, weight, backend):
+        halves = Gated.of_halves(matmul(x, weight, backend=backend), jax.nn.gelu, x.dtype)
+        together = gated_matmul(x, weight, jax.nn.gelu, backend=backend)
+        return together, matmul(halves, weight, backend=backend).sum(0)
+
     x, weight, dense = operands("q4_0", rows, 128, 256)
-    out = run(gated_matmul, backend, x, weight, activation=jax.nn.gelu)
-    assert_rows_close(out, glu(f32(x) @ dense.T), 8e-3)
+    together, out = run(down_of_both, backend, x, weight)
+    assert_rows_close(together, glu(f32(x) @ dense.T), 8e-3)
+    assert_rows_close(out, f32(together) @ dense.T, 8e-3)
 
 
 @pytest.mark.parametrize("kind", GROUPED)
@@ -121,8 +126,8 @@ def test_every_plan_fits_shared_memory(kind):
 
 
 def test_many_rows_convert_a_weight_once(monkeypatch):
-    monkeypatch.setattr(api, "_CONVERT_ONCE_ROWS", 64)
-    x, weight, dense = operands("q4_0", 64, 128)
+    monkeypatch.setattr(api, "_CONVERT_ONCE_ROWS", 136)
+    x, weight, dense = operands("q4_0", 136, 128)
     assert "@mosaic_gpu" not in lowered_for_cuda(matmul, x, weight)
     out = jax.jit(partial(matmul, backend=Backend.MOSAIC))(x, weight)
     assert_rows_close(out[0], f32(x) @ dense.T, 4e-3)

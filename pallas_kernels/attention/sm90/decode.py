@@ -26,7 +26,7 @@ from pallas_kernels.attention.mosaic.merge import merge
 from pallas_kernels.attention.mosaic.softmax import MASKED
 from pallas_kernels.attention.sm90.merge import as_matmul
 from pallas_kernels.attention.sm90.ring import BLOCK, Keys, Pieces, Ring
-from pallas_kernels.attention.sm90.tuning import DecodePlan
+from pallas_kernels.attention.sm90.tuning import DecodePlan, finishes
 from pallas_kernels.attention.spans import Spans, oldest_key, sink_weight
 from pallas_kernels.mosaic import ampere, common, hopper, internals
 from pallas_kernels.mosaic.common import SWIZZLE_ROWS, SWIZZLED, Ref, div, down, iota, rem
@@ -48,7 +48,7 @@ def attend(
     tokens, heads, _ = q.shape
     group = heads // pool.group.kv_heads
     pairs = -(-max_query_len * group // SWIZZLE_ROWS) * SWIZZLE_ROWS
-    if plan.splits == max_query_len == 1:
+    if finishes(plan.splits, max_query_len, pairs):
         if sinks is not None:
             sinks = jnp.pad(sinks.reshape(-1, group), ((0, 0), (0, pairs - group)))
         out, _ = _attend(q, pool, layer, spans.by_token(tokens), pairs, plan, True, sinks)

@@ -3,8 +3,7 @@
 Pages and their scales land in a second ring of stages, each a block of keys by at most 256
 channels. In prefill, the loader starts one stage's copies and then converts its oldest stage, so
 all the others are in flight meanwhile. That is slower than memory, so decode has two more
-warpgroups. One converts the keys and one the values, each from its own stages. They do
-it with integer instructions, as for weights: the conversion instructions have too little throughput.
+warpgroups. One converts the keys and one the values, each from its own stages.
 """
 
 from dataclasses import dataclass, field
@@ -14,16 +13,17 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from kv_layout import Pool
 from pallas_kernels.attention.sm90.ring import BLOCK, Keys, Ring
-from pallas_kernels.matmul import conversion
 from pallas_kernels.mosaic import common, internals
 from pallas_kernels.mosaic.common import STRIP, SWIZZLED, Ref, div, rem
 from pallas_kernels.mosaic.hopper import MAX_COPY_WIDTH
+from pallas_kernels.quantized import E4M3
 
 _COPY_ALIGNMENT = 32  # float32 scales: a copy moves, and lands on, a multiple of 128 bytes
 
@@ -122,17 +122,17 @@ class ConvertingRing(Ring):
         (source, item, part), width = self._place(stream, stage), self.stages.shape[2]
         slot = rem(item, self.slots)
         plgpu.barrier_wait(self.landed.at[source])
-        numbers = [conversion.Numbers.of("e4m3", self._row_scales(source), None, None)]
+        scales = lax.broadcast_in_dim(self._row_scales(source), (BLOCK, STRIP), [0])
         pl.when(part == 0)(partial(self.await_free, item))
 
         def read(column: int) -> Array:
             strip = self.stages.at[source, :, pl.ds(column, STRIP)]
-            return plgpu.load(strip, layout=plgpu.Layout.WGMMA).astype(jnp.uint16)
+            return lax.bitcast_convert_type(plgpu.load(strip, layout=plgpu.Layout.WGMMA), E4M3)
 
         # No load can move past a store. Decode's converters have the registers to read two first.
         for columns in batched(range(0, width, STRIP), self.streams):
             for column, values in [(column, read(column)) for column in columns]:
-                values = conversion.convert(values, "e4m3", numbers, fields=1)
+                values = (values.astype(jnp.float32) * scales).astype(self.buffers.dtype)
                 self.buffers[slot, :, pl.ds(part * width + column, STRIP)] = values
         plgpu.commit_smem()
         if self.emptied is not None:

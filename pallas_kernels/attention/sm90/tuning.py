@@ -43,6 +43,11 @@ class DecodePlan:
     registers: tuple[int, ...] = ()  # of a lane that computes, loads or converts, unless all alike
 
 
+def finishes(splits: int, max_query_len: int, pairs: int) -> bool:
+    """Whether the decode kernel writes the result itself, so that no merge follows."""
+    return splits == max_query_len == 1 and pairs == SWIZZLE_ROWS
+
+
 def for_prefill(pool: Pool) -> Buffers:
     slots = 2 if pool.group.head_dim == 512 else 4
     if pool.scales is None:
@@ -59,7 +64,7 @@ def for_decode(pool: Pool, spans: Spans, max_query_len: int, rows: int) -> Decod
 
     # The queries, whose rows are copied 16 at a time, the softmax's weights and the unsplit result.
     pairs = rows + -rows % SWIZZLE_ROWS
-    finished = pairs if splits == max_query_len == 1 else 0
+    finished = pairs * finishes(splits, max_query_len, pairs)
     reserved = 2 * ((rows + -rows % 16 + finished) * group.head_dim + pairs * BLOCK)
     slot_bytes, staged = BLOCK * group.head_dim * 2, BLOCK * min(group.head_dim, MAX_COPY_WIDTH)
     if pool.scales is not None:  # the stages hide the memory's latency, so they get the room

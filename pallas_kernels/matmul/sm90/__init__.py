@@ -22,7 +22,6 @@ from pallas_kernels.mosaic.common import LANES, SWIZZLE_ROWS
 from pallas_kernels.norm.types import Normed
 from pallas_kernels.quantized import FP8, W8A8, Quantized, weights_only
 
-_DEFER = True
 _FUSED_WEIGHTS = 2**25  # of a grouped matrix. Converting more wants the registers that a row takes
 
 
@@ -54,7 +53,7 @@ def defers_gate(rows: int, weight: Weight) -> bool:
     few = weight.shape[0] // (2 * TILE) < 2 * current_card().sms
     if isinstance(weight, Quantized):
         return few and isinstance(weight, Grouped) and rows <= FEW_ROWS
-    return few and rows == 1 and _DEFER
+    return few and rows == 1
 
 
 @jax.jit(static_argnames="activation")

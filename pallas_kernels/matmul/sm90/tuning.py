@@ -15,7 +15,7 @@ MAX_ROWS = 128  # in a tile: a gate's and an up's accumulators then take half th
 _SM_BYTES = 222 * 1024  # of shared memory, for all its blocks
 _BLOCK_BYTES = 2048  # that the driver and the barriers take
 _WARPGROUPS = 5  # on an SM, that convert weights
-_PER_SM, _LEAST_RESIDENT, _LEAST_INPUTS = 2, 2, 512
+_ROW_BLOCKS, _ROW_SPLITS, _ROW_INPUTS = 3, 8, 512  # on an SM, at most, and in a split at least
 _SMALL_WEIGHTS = 2**24
 _MAX_SPLITS = 6  # the next kernel reads every partial sum
 
@@ -69,14 +69,11 @@ def _plan_row(weights: Streamed, *, split_k: bool, fused: bool) -> Plan:
     """An SM reads at most 1.5 times its share of the memory's speed, and in a chain the blocks go
     wherever there is room. So there are as many as the SMs can hold, all at once."""
     inputs, tiles, sms = weights.inputs, weights.outputs // TILE, current_card().sms
-    most = min(_PER_SM * sms // tiles, inputs // _LEAST_INPUTS, _MAX_SPLITS)
+    most = min(_ROW_BLOCKS * sms // tiles, inputs // _ROW_INPUTS, _ROW_SPLITS)
     splits = max(most, 1) if split_k else 1
-    resident = min(max(-(-tiles * splits // sms), _LEAST_RESIDENT), 3)
-    room = _SM_BYTES // resident - 2 * (inputs if fused else inputs // splits + 256)
-    size, stages = _ring(
-        weights, 1, room, 256 if isinstance(weights, FP8Row) else 192 if resident < 3 else 128
-    )
-    return Plan(splits, 1, size, min(stages, -(-inputs // (size * splits))))
+    room = _SM_BYTES // _ROW_BLOCKS - 2 * (inputs if fused else inputs // splits + 256)
+    size, stages = _ring(weights, 1, room, 256 if isinstance(weights, FP8Row) else 128)
+    return Plan(splits, 1, size, min(max(stages, 2), -(-inputs // (size * splits))))
 
 
 def _ring(weights: Streamed, rows: int, room: int, largest: int) -> tuple[int, int]:
