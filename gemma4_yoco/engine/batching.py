@@ -152,22 +152,23 @@ class Packer:
         yield from (StepShape(Kind.DRAFT, n, n, True) for n in counts if limits.drafts_for(n))
 
     def shapes_by_need(self) -> list[list[StepShape]]:
-        """`shapes` in four groups: the common ones, other decodes, other prompts, scored prompts.
+        """`shapes` in five groups, of which the first holds any step of the next three.
 
-        The common ones hold any step of the next two groups, and fit a lone short request.
+        They are the largest, a lone short request's, other decodes, other prompts, scored prompts.
         """
         shapes = list(self.shapes())
         most = {s.kind: s.rows for s in sorted(shapes, key=lambda s: s.rows) if s.single}
-        sizes = self.padded_size(_SHORT_PROMPT), self._limits.max_batch_tokens
+        short, long = self.padded_size(_SHORT_PROMPT), self._limits.max_batch_tokens
 
         def group(shape: StepShape) -> int:
             if not shape.single:
-                return 3
-            if not shape.has_prompts:
-                return 0 if shape.rows in (1, most[shape.kind]) else 1
-            return 0 if shape.rows in (0, 1, most[shape.kind]) and shape.tokens in sizes else 2
+                return 4
+            sizes = (short, long) if shape.has_prompts else (shape.tokens,)
+            if shape.tokens in sizes and shape.rows in (0, 1, most[shape.kind]):
+                return 0 if shape.tokens == sizes[-1] and shape.rows in (0, most[shape.kind]) else 1
+            return 3 if shape.has_prompts else 2
 
-        return [[shape for shape in shapes if group(shape) == i] for i in range(4)]
+        return [[shape for shape in shapes if group(shape) == i] for i in range(5)]
 
     def media_shapes(self) -> Iterator[StepShape]:
         """Likewise, those of steps with soft tokens."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, partial, wraps
 from inspect import Parameter, signature
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -135,10 +135,12 @@ class Executables:
         abstract = sharding.abstract(self._place, tuple(values[name] for name in program.arguments))
         static, path = {name: values[name] for name in program.static}, None
         chained = program.chained and self.chains
-        concurrent = self.concurrent or chained  # for the small kernels before and after its chains
 
         def lowered() -> tuple[Callable[[], Compiled], Values]:
-            traced = _jitted(program, self._mesh, concurrent).trace(*abstract, **static)
+            jitted = (
+                _unshared(program) if chained else _jitted(program, self._mesh, self.concurrent)
+            )
+            traced = jitted.trace(*abstract, **static)
             own = traced.lower()
             return partial(_compile, own, link(own) if chained else {}, path), traced.out_info
 
@@ -146,15 +148,28 @@ class Executables:
             return lowered()
         types = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(abstract)]
         name, structure = program.function.__name__, self._key(program, values)[1]
-        path = self._disk.path_of(repr((name, structure, types, static, concurrent, chained)))
+        path = self._disk.path_of(repr((name, structure, types, static, self.concurrent, chained)))
         return take(path, abstract, otherwise=lambda: lowered()[0]()) or lowered()
 
 
 @cache
 def _jitted(program: Program, mesh: Mesh | None, concurrent: bool) -> Any:
     """A program under `jax.jit`, cached so that all engines share its traces."""
+    return _jit(program, sharding.per_device(mesh, program.function), concurrent)
+
+
+def _unshared(program: Program) -> Any:
+    """The same as a new function, since JAX shares a function's lowerings and `link` changes one.
+
+    The small kernels before and after its chains run side by side.
+    """
+    function = wraps(program.function)(lambda *args, **static: program.function(*args, **static))
+    return _jit(program, function, concurrent=True)
+
+
+def _jit(program: Program, function: Callable[..., Values], concurrent: bool) -> Any:
     return jax.jit(
-        sharding.per_device(mesh, program.function),
+        function,
         static_argnames=program.static,
         donate_argnames=program.donates,
         compiler_options=compiler_options(concurrent),

@@ -24,7 +24,7 @@ class Sizes(NamedTuple):
 
 
 # A CPU wants a block's scores in its cache. An accelerator launches several kernels for each.
-_CPU, _ACCELERATOR = Sizes(128, 256, 2048), Sizes(512, 2048, 32768)
+_CPU, _ACCELERATOR = Sizes(128, 256, 2048), Sizes(512, 2048, 16384)
 _LEAST_BLOCK = 128
 _SHORT = 16  # sequences with no more queries than this run side by side, not one after another
 _MASKED = -1e30

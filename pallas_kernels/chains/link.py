@@ -35,7 +35,10 @@ _CONTROL_FLOW = {f"stablehlo.{name}" for name in ("while", "case", "if")}
 
 
 def link(lowered: Lowered) -> Kernels:
-    """Changes the program in place, and returns the kernels to load before it runs."""
+    """Changes the program in place, and returns the kernels to load before it runs.
+
+    JAX keeps a function's lowerings for its other callers, so this one must have no other.
+    """
     kernels: Kernels = {}
     module: Any = lowered.compiler_ir()
     symbols = ir.SymbolTable(module.operation)

@@ -153,8 +153,8 @@ def compile_few(sizes: Sizes) -> None:
         return (shape.tokens, shape.rows) in ((sizes.prompt, 1), (2 * sizes.prompt, 16))
 
     def fewer(packer: Packer) -> list[list[StepShape]]:
-        common, decodes, prompts, _ = groups_of(packer)
-        return [common, *(list(filter(is_timed, group)) for group in (decodes, prompts))]
+        largest, lone, decodes, prompts, _ = groups_of(packer)
+        return [largest, lone, *(list(filter(is_timed, group)) for group in (decodes, prompts))]
 
     Packer.shapes_by_need = fewer  # type: ignore[method-assign, assignment]
 
