@@ -67,6 +67,8 @@ assert not loaded, loaded
 INTERNALS = {
     "gemma4_yoco/compat.py",
     "gemma4_yoco/runtime/dispatch.py",
+    "pallas_kernels/chains/launch.py",
+    "pallas_kernels/chains/link.py",
     "pallas_kernels/mosaic/internals.py",
 }
 PRIVATE_MODULE = re.compile(r"jaxlib|jax\.(lib|interpreters|extend\.mlir|experimental\.mosaic)\b")

@@ -25,6 +25,7 @@ from gemma4_yoco.models.model import Model
 from gemma4_yoco.models.towers.tower import Tower
 from gemma4_yoco.runtime import sharding
 from gemma4_yoco.runtime.buckets import bucket
+from gemma4_yoco.runtime.compilation import can_chain
 from gemma4_yoco.runtime.executable_cache import ExecutableCache
 from gemma4_yoco.runtime.packed_inputs import PackedInputs
 from gemma4_yoco.sampling.logits_processors import LogitsProcessors
@@ -75,6 +76,7 @@ class ModelRunner:
         self.executables = Executables(self._place, self._constants, disk)
         # An adapter's matmul down and its mask then run while the base's weights are being read.
         self.executables.concurrent = bool(adapters)
+        self.executables.chains = backend.is_mosaic and can_chain(self._place)
 
     def add_towers(self, load: Callable[[TowerConfig], Tower], pad_id: int) -> None:
         """`load` is called when a prompt first needs a tower."""

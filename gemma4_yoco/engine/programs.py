@@ -20,7 +20,7 @@ from jax.sharding import Mesh, Sharding
 from jax.stages import Compiled, Lowered
 
 from gemma4_yoco.runtime import sharding
-from gemma4_yoco.runtime.compilation import can_chain, compiler_options
+from gemma4_yoco.runtime.compilation import compiler_options
 from gemma4_yoco.runtime.dispatch import launcher
 from gemma4_yoco.runtime.executable_cache import ExecutableCache, put, take
 from pallas_kernels.chains.launch import loading
@@ -83,7 +83,7 @@ class Executables:
         self._mesh = place if isinstance(place, Mesh) else None
         self.ready: dict[Key, Executable] = {}
         self.concurrent = False  # whether independent kernels run side by side
-        self.chains = can_chain(place)  # whether a `chained` program's kernels overlap
+        self.chains = False  # whether a `chained` program's kernels overlap
         self._started: dict[Key, _Compilation] = {}
         self._locks: dict[Key, threading.Lock] = {}
 

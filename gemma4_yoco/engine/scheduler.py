@@ -288,8 +288,9 @@ class Scheduler:
             return kind, dict.fromkeys(decoding, 1), prefills, 1
         free, most = [s for s in decoding if not s.has_grammar], self.max_steps
         if len(free) < len(decoding):
-            # A recurrent state would take in a repeated token again.
-            repeats = not drafts and self._geometry.groups == self._geometry.kv_groups
+            # Drafts would hide where it has got to, and a recurrent state would take a token twice.
+            geometry = self._geometry
+            repeats = not self._limits.draft_tokens and geometry.groups == geometry.kv_groups
             are_few = 4 * len(free) >= 3 * len(decoding)
             most = min(most, _STEPS_BESIDE_GRAMMARS if repeats and are_few else 1)
         # No more steps than every sequence is sure to last.

@@ -220,7 +220,7 @@ def sample_tokens(
     masks: Masks,
     sampler_inputs: PackedInputs[tuple[Ints, RowSettings]],
 ) -> Values:
-    """Draws what the masks allow, and replaces the token that was just recorded in each of the slots."""
+    """Draws what the masks allow, and replaces the token that was just recorded in each slot."""
     slots, settings = sampler_inputs.unpack()
     positions, masked = token_state.lengths[slots], _masked(logits, masks)
     sampled = _sample(logits, masked, token_state, processors, slots, positions, settings)

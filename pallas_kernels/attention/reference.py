@@ -31,8 +31,9 @@ def attend(
         ours = real & (sequence == i)
         age = position[:, None] - keys
         visible = ours[:, None] & (keys >= 0) & (keys <= horizon[:, None]) & (age < window)
-        kv = read_kv(pool, pool.slab_index(pages, layer), keys % pool.page_size, jnp.float32)
-        kv = jnp.where(((pages >= 0) & (pages < pool.num_pages))[:, None], jnp.stack(kv), jnp.nan)
+        slabs = pool.slab_index(pages, layer)
+        kv = jnp.stack(read_kv(pool, slabs, keys % pool.page_size, jnp.float32))
+        kv = jnp.where(((pages >= 0) & (pages < pool.num_pages))[:, None], kv, jnp.nan)
         k, v = jnp.where(visible.any(0)[:, None], kv, 0)
         scores = scale * jnp.einsum("thgd,hkd->thgk", grouped, k, precision="highest")
         scores = jnp.where(visible[:, None, None], scores, -jnp.inf)

@@ -43,7 +43,11 @@ def is_available() -> bool:
 
 @cache
 def _prepare() -> bool:
-    if jax.__version_info__ != _TESTED_JAX:
+    try:
+        is_known = jax.__version_info__ == _TESTED_JAX and _mosaic_compiler()
+    except (StopIteration, AttributeError, OSError):
+        is_known = False
+    if not is_known:
         logger.warning("on JAX %s, kernels do not overlap, so decode is slower", jax.__version__)
         return False
     ffi.register(TARGET, _launch)
@@ -55,7 +59,7 @@ def loading(kernels: Kernels) -> Iterator[None]:
     """Compiles those that are new, side by side. They are ready when the block ends."""
     with _adding:
         for name, module in kernels.items():
-            if name not in _launchers:
+            if (old := _launchers.get(name)) is None or (old.done() and old.exception()):
                 _launchers[name] = _compilers.submit(_compile, module)
     yield
     for name in kernels:

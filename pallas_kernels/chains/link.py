@@ -60,7 +60,7 @@ def link(lowered: Lowered) -> Kernels:
         return name
 
     with module.context, ir.Location.unknown():
-        main = symbols["main"]
+        main: Op = symbols["main"]
         while calls := [op for block in _blocks(main) for op in block if is_inlined(op)]:
             for call in calls:
                 _inline(call, symbols[call.callee.value])
@@ -123,7 +123,8 @@ class _Buffers:
         self._aliases: dict[int, int] = {}  # the operand that each of those overwrites
         self._steps: list[list[int]] = []  # each kernel's buffers; results as ~i
         turns, places = {kernel: i for i, kernel in enumerate(kernels)}, dict[Value, int]()
-        free, dying = defaultdict(list), defaultdict(list)
+        free: dict[Any, list[int]] = defaultdict(list)  # by type
+        dying: dict[float, list[int]] = defaultdict(list)  # by the turn of their last reader
         for turn, kernel in enumerate(kernels):
             inputs, aliases = [_source(x) for x in kernel.operands], _aliases(kernel)
             for x in inputs:
@@ -194,7 +195,7 @@ def _chains(block: ir.Block) -> Iterator[_Chain]:
     yield chain
 
 
-def _blocks(op: Op) -> Iterator[ir.Block]:
+def _blocks(op: Op) -> Iterator[Any]:
     """A function's block, and those of the loops and branches in it."""
     for block in (block for region in op.regions for block in region):
         yield block
@@ -228,7 +229,8 @@ def _may_start_early(op: Op) -> bool:
 
 def _dependent(code: bytes) -> bytes:
     """The module of the same kernel, launched without waiting for the one before it."""
-    ir.Context.current.allow_unregistered_dialects = True  # as a serialised module's are
+    context: Any = ir.Context.current
+    context.allow_unregistered_dialects = True  # as a serialised module's are
     module, written = ir.Module.parse(code), io.BytesIO()
     module.operation.attributes["mosaic_gpu.uses_pdl"] = ir.UnitAttr.get()
     module.operation.write_bytecode(written, desired_version=0)

@@ -61,4 +61,4 @@ def partial_sums(
         module = implementation("grouped_matmul", Backend.XLA)
     x, stack = jax.tree.map(jnp.asarray, (x, stack))
     out = module.mix(x, chosen, weights.astype(jnp.float32), stack)
-    return out if out.ndim == 3 else out.astype(x.dtype)[None]
+    return out if out.ndim == 3 else out.astype(x.dtype)[None]  # most have added them up

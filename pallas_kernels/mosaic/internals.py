@@ -63,9 +63,12 @@ def share_compiled_kernels() -> None:
 def await_inputs(*, next_may_start: bool = True) -> None:
     """In a chain, lets the next kernel start, and waits until all before this one have ended.
 
-    Until then a kernel must write nothing, and may read only what no Mosaic kernel writes. Every
-    thread block must get here. Outside a chain it does nothing, whereas Pallas's own wait would
-    start the kernel beside one of XLA's, which may be writing anything.
+    Until then a kernel must write nothing, and may read only what no kernel that may still be
+    running writes: weights, tables, and the keys of earlier steps. Every thread block must get
+    here. If the next kernel may not start, it can later read what this one has waited for.
+
+    Outside a chain it does nothing, whereas Pallas's own wait would start the kernel beside one of
+    XLA's, which may be writing anything.
     """
     ptx = "griddepcontrol.launch_dependents; " * next_may_start + f"{WAIT};"
 

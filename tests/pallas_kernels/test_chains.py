@@ -3,13 +3,14 @@
 import ctypes
 import json
 from functools import partial
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.chains import ffi, link
+from pallas_kernels.chains import ffi, launch, link
 
 SIZE = 6
 KERNELS = {}  # what `link` has returned, by name
@@ -107,3 +108,22 @@ def test_an_error_in_the_handler_is_the_programs():
     x = np.zeros(SIZE, np.float32)
     with pytest.raises(jax.errors.JaxRuntimeError, match="fails: KeyError\\('why'\\)"):
         jax.ffi.ffi_call("fails", x)(x, plan="").block_until_ready()
+
+
+def test_a_kernel_that_failed_to_compile_is_tried_again_and_one_that_did_is_not(monkeypatch):
+    outcomes = [RuntimeError("no memory"), "compiled"]
+    monkeypatch.setattr(launch, "_launchers", {})
+    monkeypatch.setattr(launch, "_compile", Mock(side_effect=outcomes))
+    with pytest.raises(RuntimeError, match="no memory"), launch.loading({"name": b""}):
+        pass
+    for _ in range(2):
+        with launch.loading({"name": b""}):
+            pass
+    assert launch._compile.call_count == 2
+
+
+@pytest.mark.parametrize(("version", "fault"), [((0, 12, 0), None), ((0, 11, 2), AttributeError)])
+def test_a_jax_whose_launchers_are_unknown_goes_without_chains(monkeypatch, caplog, version, fault):
+    monkeypatch.setattr(jax, "__version_info__", version)
+    monkeypatch.setattr(launch, "_mosaic_compiler", Mock(side_effect=fault))
+    assert not launch._prepare.__wrapped__() and "do not overlap" in caplog.text

@@ -30,9 +30,9 @@ def kernel_hash(function, *shape):
     return re.search(r'kernel_hash = "(.*?)", ', text)[1]
 
 
-def matmul_hash(rows):
+def matmul_hash(rows, tiles=1):
     weight, _ = random_weight("fp8", (128, 256), np.random.default_rng(0))
-    return kernel_hash(lambda x: tiled_gemm.matmul(x, Weights.of(weight)), 1, rows, 256)
+    return kernel_hash(lambda x: tiled_gemm.matmul(x, Weights.of(weight)), tiles, rows, 256)
 
 
 def test_a_kernel_has_one_hash_in_every_program_so_that_it_is_compiled_once():
@@ -55,13 +55,13 @@ def test_a_jax_that_cannot_be_patched_to_share_kernels_gets_one_warning(
     assert "cannot share" in message and not hasattr(core, "_run_serde_pass")
 
 
-@pytest.mark.parametrize(("rows", "hinted"), [(8, True), (128, False)])
+@pytest.mark.parametrize(("tiles", "hinted"), [(1, True), (2, False)])
 def test_weights_that_are_read_once_are_the_first_to_leave_the_l2_cache(
-    monkeypatch, warnings_logged, rows, hinted
+    monkeypatch, warnings_logged, tiles, hinted
 ):
-    usual = matmul_hash(rows)
+    usual = matmul_hash(128, tiles)
     monkeypatch.setattr(internals, "_EVICT_FIRST", 0)
-    assert (matmul_hash(rows) != usual) == hinted and not warnings_logged()
+    assert (matmul_hash(128, tiles) != usual) == hinted and not warnings_logged()
 
 
 class Unrecognised:
@@ -75,6 +75,7 @@ class Unrecognised:
 def test_a_jax_that_takes_no_l2_hint_gets_plain_copies_and_one_warning(
     monkeypatch, warnings_logged, dialect
 ):
+    monkeypatch.setattr(internals, "await_inputs", lambda: None)  # which is inline code too
     hinted = matmul_hash(8)
     monkeypatch.setattr(internals, "nvvm", dialect)
     monkeypatch.setattr(internals, "llvm", dialect)

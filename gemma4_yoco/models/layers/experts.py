@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -65,7 +66,8 @@ class Router(nnx.Module):
 
         bias = None if self.bias is None else self.bias[...]
         routing = Routing(self.weight[...], bias, gains, self.k, self.scale)  # type: ignore[call-arg]
-        hidden, normed, choices = route(x, routing, self.lora and adapter, backend=context.backend)
+        own = None if self.lora is None else adapter
+        hidden, normed, choices = route(x, routing, own, backend=context.backend)
         return hidden, normed, jax.tree.map(context.occupied, choices)
 
 
@@ -93,9 +95,8 @@ class Experts(nnx.Module):
         if len(x) > 1:  # padding rows choose no expert, so that decode reads no weights for them
             real = jnp.arange(len(x)) < context.batch.query_starts[-1]
             chosen = jnp.where(real[:, None], chosen, -1)
-        biases = (self.biases[n][...] if n in self.biases else None for n in _BIASES)
-        stack = reference.Experts(
-            self.gate_up.get_value(), down, *biases, self.glu, self.interleaved
-        )  # type: ignore[call-arg]
+        biases = {name: self.biases[name][...] if name in self.biases else None for name in _BIASES}
+        fields: Any = biases | {"glu": self.glu, "interleaved": self.interleaved}
+        stack = reference.Experts(self.gate_up.get_value(), down, **fields)  # type: ignore[call-arg]
         out = sharding.all_reduce(partial_sums(x, chosen, weights, stack, context.backend))
         return jnp.pad(out, ((0, 0), (0, context.batch.num_tokens - len(x)), (0, 0)))

@@ -12,6 +12,7 @@ A second kernel merges them, and counts the sink. Unsplit decode does without it
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,13 +26,12 @@ from kv_layout.batch import locate
 from pallas_kernels.attention.mosaic.merge import merge
 from pallas_kernels.attention.mosaic.softmax import MASKED
 from pallas_kernels.attention.sm90.merge import as_matmul
-from pallas_kernels.attention.sm90.ring import BLOCK, Keys, Pieces, Ring
+from pallas_kernels.attention.sm90.ring import BLOCK, Keys, Pieces
 from pallas_kernels.attention.sm90.tuning import DecodePlan, finishes
 from pallas_kernels.attention.spans import Spans, oldest_key, sink_weight
 from pallas_kernels.mosaic import ampere, common, hopper, internals
 from pallas_kernels.mosaic.common import SWIZZLE_ROWS, SWIZZLED, Ref, div, down, iota, rem
 from pallas_kernels.mosaic.hopper import store_transposed
-
 
 _COPY_ROWS = 16  # that a warpgroup's lanes copy at once
 
@@ -91,7 +91,7 @@ def _attend(
         q_buffer: Ref,
         weights_smem: Ref,
         heads_smem: Ref,
-        ring: Ring,
+        ring: Any,
     ) -> None:
         wg, i, head, split = map(lax.axis_index, ("wg", "sequence", "head", "split"))
         start, end = spans.starts[i], spans.ends[i]

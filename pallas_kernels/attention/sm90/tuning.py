@@ -73,10 +73,8 @@ def for_decode(pool: Pool, spans: Spans, max_query_len: int, rows: int) -> Decod
     is_narrow = pairs == SWIZZLE_ROWS and group.head_dim <= 256 and pool.page_size >= SWIZZLE_ROWS
     if is_narrow and len(spans.ends) * group.kv_heads > current_card().sms:
         # Two blocks share an SM, so that one reads while the other starts or ends.
-        return DecodePlan(
-            Buffers(min((_SMEM_BYTES // 2 - reserved) // slot_bytes, _MAX_SLOTS)), splits, (216, 40)
-        )
+        slots = (_SMEM_BYTES // 2 - reserved) // slot_bytes
+        return DecodePlan(Buffers(min(slots, _MAX_SLOTS)), splits, (216, 40))
+    slots = (_SMEM_BYTES - reserved) // slot_bytes
     items = 2 * -(-most_blocks // splits)  # what it doesn't need is room for the next kernel
-    return DecodePlan(
-        Buffers(min((_SMEM_BYTES - reserved) // slot_bytes, items, _MAX_SLOTS)), splits
-    )
+    return DecodePlan(Buffers(min(slots, items, _MAX_SLOTS)), splits)

@@ -10,14 +10,17 @@ from pallas_kernels.mosaic.common import LANES, STRIP, SWIZZLE_ROWS
 
 type Streamed = Weights | GroupedWeights
 
-FEW_ROWS = 32  # beyond this, each block's reading of `x` rivals its reading of the weights
+FEW_ROWS = 32  # beyond this, a block's reading of `x` rivals its reading of the weights
 MAX_ROWS = 128  # in a tile: a gate's and an up's accumulators then take half the registers
 _SM_BYTES = 222 * 1024  # of shared memory, for all its blocks
 _BLOCK_BYTES = 2048  # that the driver and the barriers take
 _WARPGROUPS = 5  # on an SM, that convert weights
-_ROW_BLOCKS, _ROW_SPLITS, _ROW_INPUTS = 3, 8, 512  # on an SM, at most, and in a split at least
 _SMALL_WEIGHTS = 2**24
 _MAX_SPLITS = 6  # the next kernel reads every partial sum
+# For one row, from E4B's, E2B's and 26B-A4B's decode steps on an H200.
+_ROW_BLOCKS = 3  # on an SM
+_ROW_SPLITS = 8  # at most
+_ROW_INPUTS = 512  # in a split, at least
 
 
 class Plan(NamedTuple):
@@ -66,25 +69,28 @@ def plan(
 
 
 def _plan_row(weights: Streamed, *, split_k: bool, fused: bool) -> Plan:
-    """An SM reads at most 1.5 times its share of the memory's speed, and in a chain the blocks go
-    wherever there is room. So there are as many as the SMs can hold, all at once."""
+    """As many blocks as the SMs can hold, all at once.
+
+    In a chain they go wherever there is room, and an SM can read only about 1.5 times its share
+    of the memory's speed. With fewer blocks, some SMs would get twice theirs.
+    """
     inputs, tiles, sms = weights.inputs, weights.outputs // TILE, current_card().sms
     most = min(_ROW_BLOCKS * sms // tiles, inputs // _ROW_INPUTS, _ROW_SPLITS)
     splits = max(most, 1) if split_k else 1
     room = _SM_BYTES // _ROW_BLOCKS - 2 * (inputs if fused else inputs // splits + 256)
     size, stages = _ring(weights, 1, room, 256 if isinstance(weights, FP8Row) else 128)
-    return Plan(splits, 1, size, min(max(stages, 2), -(-inputs // (size * splits))))
+    return Plan(splits, 1, size, min(stages, -(-inputs // (size * splits))))
 
 
 def _ring(weights: Streamed, rows: int, room: int, largest: int) -> tuple[int, int]:
-    """A stage's inputs, up to the `largest`, and how many such stages fit in `room` bytes."""
+    """A stage's inputs, up to the `largest`, and how many fit in `room` bytes, or two."""
 
     def stages(size: int) -> int:
         return room // (weights.stage_bytes(size) + 2 * max(rows, SWIZZLE_ROWS) * size)
 
     sizes = (n for n in (256, 128, 192) if n <= largest and weights.inputs % n == 0)
     size = next((n for n in sizes if weights.takes(n, rows) and stages(n) >= 2), STRIP)
-    return size, stages(size)
+    return size, max(stages(size), 2)
 
 
 def _plan_grouped(
@@ -109,7 +115,7 @@ def _plan_grouped(
     room, own = _SM_BYTES // blocks - reserved, -(-steps // splits)
     warpgroups = min(_WARPGROUPS // blocks, room // each, own // least, 4)
     warpgroups = max(warpgroups, 1) if is_narrow and not fused else 1
-    stages = min(2 + (room // warpgroups - each) // stage, -(-own // warpgroups), 4)
+    stages = min(2 + max(room // warpgroups - each, 0) // stage, -(-own // warpgroups), 4)
     return Plan(splits, warpgroups, size, stages)
 
 

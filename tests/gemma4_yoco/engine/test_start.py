@@ -14,6 +14,7 @@ import pytest
 
 from gemma4_yoco import LLM
 from gemma4_yoco.bench.client import Client
+from gemma4_yoco.engine import programs
 from gemma4_yoco.engine.async_engine import AsyncEngine
 from gemma4_yoco.engine.batching import Packer
 from gemma4_yoco.engine.memory import Limits
@@ -26,10 +27,10 @@ from tests.gemma4_yoco.goldens import GOLDENS, GREEDY, assert_close, goldens_of,
 @pytest.mark.parametrize(("seqs", "tokens"), [(1, 16), (3, 100), (128, 8192), (600, 2048)])
 def test_a_few_common_shapes_hold_every_step_that_scores_no_prompt(seqs, tokens):
     packer = Packer(Limits(4096, seqs, tokens, {}, draft_tokens=3), None)
-    common, decodes, prompts, scored = groups = packer.shapes_by_need()
+    common, lone, decodes, prompts, scored = groups = packer.shapes_by_need()
     assert sorted(map(repr, packer.shapes())) == sorted(repr(s) for own in groups for s in own)
-    assert len(common) <= 10
-    assert all(any(larger.holds(shape) for larger in common) for shape in decodes + prompts)
+    assert len(common) <= 4 and len(lone) <= 6
+    assert all(any(larger.holds(shape) for larger in common) for shape in lone + decodes + prompts)
     assert all(map(max(scored).holds, scored))
 
 
@@ -108,3 +109,17 @@ def test_a_signal_does_not_wait_for_the_compiler(number, status):
             assert (process.wait(30), process.stderr.read()) == (status, "")
         finally:
             process.kill()
+
+
+def test_each_engine_links_a_lowering_of_its_own(monkeypatch):
+    @program(chained=True)
+    def double(x):
+        return {"x": 2 * x}
+
+    linked = []
+    monkeypatch.setattr(programs, "link", lambda own: linked.append(own.compiler_ir()) or {})
+    for _ in range(2):
+        executables = Executables(jax.sharding.SingleDeviceSharding(jax.devices()[0]), ())
+        executables.chains = True
+        assert executables.run(double, {"x": np.ones(1, np.float32)})["x"] == 2
+    assert linked[0] is not linked[1]
