@@ -52,6 +52,14 @@ def ours(llm: LLM, layout: str, fast_prefill: bool, decodes: bool = True) -> Can
     return Candidate(name, generate, fast_prefill, decodes, precompile)
 
 
+def transformers_caveat() -> str | None:
+    """What makes a comparison with the installed release unfair, if anything does."""
+    version = import_peer()[1].__version__
+    if tuple(map(int, version.split(".")[:2])) >= (5, 23):
+        return None
+    return f"transformers {version} runs Gemma 4's shared layers on every token; 5.23 skips them"
+
+
 def transformers(model: Any) -> Candidate:
     """Uncompiled, in a bare loop, with logits for the last token alone."""
     torch, _ = import_peer()

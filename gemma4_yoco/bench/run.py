@@ -130,6 +130,8 @@ def _time_candidates(
     }
     if against_eager or against_compiled:
         say("Loading transformers")
+        if caveat := candidates.transformers_caveat():
+            say(caveat)
         device = "cpu" if jax.default_backend() == "cpu" else "cuda"
         peer = transformers_model(llm.config.checkpoint, model.dtype.name, device)
     if against_eager:

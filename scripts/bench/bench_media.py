@@ -155,6 +155,8 @@ def e4b(args: argparse.Namespace) -> Results:
     judge("eight images: fast prefill off ÷ on", found, "off", "on", least=1.25)
 
     def one_image() -> dict[str, float]:
+        if caveat := transformers_caveat():
+            print(caveat, flush=True)
         pixels = peer.pixels(image)
         calls = {
             "ours": lambda: fast.chat(turn([image]), FIRST),

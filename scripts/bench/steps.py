@@ -56,7 +56,7 @@ class Work(NamedTuple):
             function.trace(*shapes, steps).lower(lowering_platforms=("cuda",))
             return math.nan
         lowered = function.lower(*shapes, steps)
-        place = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        place = jax.device_put(0).sharding
         with loading(link(lowered) if self.is_chained and compilation.can_chain(place) else {}):
             compiled = lowered.compile()
         fillers = jax.tree.map(lambda x: filler(x.shape, x.dtype), shapes)

@@ -119,7 +119,7 @@ def test_each_engine_links_a_lowering_of_its_own(monkeypatch):
     linked = []
     monkeypatch.setattr(programs, "link", lambda own: linked.append(own.compiler_ir()) or {})
     for _ in range(2):
-        executables = Executables(jax.sharding.SingleDeviceSharding(jax.devices()[0]), ())
+        executables = Executables(jax.device_put(0).sharding, ())
         executables.chains = True
         assert executables.run(double, {"x": np.ones(1, np.float32)})["x"] == 2
     assert linked[0] is not linked[1]
