@@ -19,6 +19,7 @@ from PIL import Image
 from targets import Results, Target, parser_for, run
 
 from gemma4_yoco import LLM, SamplingParams
+from gemma4_yoco.bench.candidates import transformers_caveat
 from gemma4_yoco.checkpoint import presets
 from gemma4_yoco.checkpoint.to_transformers import (
     import_peer,
