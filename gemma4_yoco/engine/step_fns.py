@@ -162,7 +162,7 @@ def head(
     )
 
 
-@program(donates=("token_state",), chained=True)
+@program(donates=("token_state",))
 def cross_decoder_and_head(
     model: Model,
     cache: Cache,
