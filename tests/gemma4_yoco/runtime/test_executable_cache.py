@@ -72,7 +72,7 @@ def test_a_program_that_is_whole_but_does_not_load_is_compiled_again(traced, mon
 
 def test_a_write_that_fails_midway_leaves_the_old_file_and_no_other(tmp_path, monkeypatch, caplog):
     path, compiled = tmp_path / "program", jax.jit(lambda: 1).lower().compile()
-    executable_cache.put(path, compiled)
+    executable_cache.put(path, compiled, {})
     before, write = path.read_bytes(), Path.write_bytes
 
     def fill_the_disk(file, data):
@@ -80,7 +80,7 @@ def test_a_write_that_fails_midway_leaves_the_old_file_and_no_other(tmp_path, mo
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
-    executable_cache.put(path, compiled)
+    executable_cache.put(path, compiled, {})
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
     assert "No space left" in caplog.text
 
