@@ -162,7 +162,7 @@ def head(
     )
 
 
-@program(donates=("token_state",))
+@program(donates=("token_state",), chained=True)
 def cross_decoder_and_head(
     model: Model,
     cache: Cache,
