@@ -32,6 +32,16 @@ class Kind(Enum):
     DRAFT = auto()  # decode, with drafts to verify
 
 
+class Need(Enum):
+    """The groups of shapes, in the order in which a server compiles them."""
+
+    LARGEST = auto()  # which hold any step but a scored prompt's
+    LONE_REQUEST = auto()
+    OTHER_DECODES = auto()
+    OTHER_PROMPTS = auto()
+    SCORED_PROMPTS = auto()
+
+
 class StepShape(NamedTuple):
     """All that decides which programs a step runs."""
 
@@ -152,23 +162,22 @@ class Packer:
         yield from (StepShape(Kind.DRAFT, n, n, True) for n in counts if limits.drafts_for(n))
 
     def shapes_by_need(self) -> list[list[StepShape]]:
-        """`shapes` in five groups, of which the first holds any step of the next three.
-
-        They are the largest, a lone short request's, other decodes, other prompts, scored prompts.
-        """
+        """`shapes` in a group for each `Need`."""
         shapes = list(self.shapes())
         most = {s.kind: s.rows for s in sorted(shapes, key=lambda s: s.rows) if s.single}
         short, long = self.padded_size(_SHORT_PROMPT), self._limits.max_batch_tokens
 
-        def group(shape: StepShape) -> int:
+        def need_of(shape: StepShape) -> Need:
             if not shape.single:
-                return 4
+                return Need.SCORED_PROMPTS
             sizes = (short, long) if shape.has_prompts else (shape.tokens,)
+            if shape.tokens == sizes[-1] and shape.rows in (0, most[shape.kind]):
+                return Need.LARGEST
             if shape.tokens in sizes and shape.rows in (0, 1, most[shape.kind]):
-                return 0 if shape.tokens == sizes[-1] and shape.rows in (0, most[shape.kind]) else 1
-            return 3 if shape.has_prompts else 2
+                return Need.LONE_REQUEST
+            return Need.OTHER_PROMPTS if shape.has_prompts else Need.OTHER_DECODES
 
-        return [[shape for shape in shapes if group(shape) == i] for i in range(5)]
+        return [[shape for shape in shapes if need_of(shape) is need] for need in Need]
 
     def media_shapes(self) -> Iterator[StepShape]:
         """Likewise, those of steps with soft tokens."""

@@ -228,7 +228,7 @@ class GenerateTask:
         masks = Masks(few if count * width <= few < rows else rows, self._words, rows)
         if len(masks.allowed) == rows:
             return [], {"masks": masks.packed}, masks
-        inputs = {"few_masks": masks.packed, "masks_size": rows * (1 + self._words)}
+        inputs = {"few_masks": masks.packed, "masks_size": masks.full_length}
         return [step_fns.widen_masks], inputs, masks
 
     def _fill(self, masks: Masks, step: Step, outputs: list[Output], drafts: Any) -> None:

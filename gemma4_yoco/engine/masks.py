@@ -24,7 +24,8 @@ class Masks:
     """Room for `size` bitmasks, and each row's place among them or -1, as parts of one array."""
 
     def __init__(self, size: int, words: int, rows: int) -> None:
-        self.packed: Int32[np.ndarray, " size"] = np.empty(rows + size * words, np.int32)
+        self.full_length = rows + rows * words  # of `packed`, were there room for every row's mask
+        self.packed: Int32[np.ndarray, " length"] = np.empty(rows + size * words, np.int32)
         self.index: Int32[np.ndarray, " rows"] = self.packed[:rows]
         self.index[:] = -1
         self.allowed: Bitmasks = self.packed[rows:].view(np.uint32).reshape(size, words)
