@@ -34,6 +34,7 @@ from gemma4_yoco.models.decoder import Decoder
 from gemma4_yoco.models.registry import packed_specs, unpacked_model, weight_specs
 from gemma4_yoco.models.weight_spec import WeightSpec
 from gemma4_yoco.runtime import sharding
+from gemma4_yoco.runtime.device import allocate
 from gemma4_yoco.sampling.params import GenerationDefaults
 
 
@@ -80,9 +81,8 @@ class Checkpoint:
         abstract, structure = jax.tree.flatten(unpacked_model(config))
         fill = partial(weights.fill, dtype=jnp.dtype(dtype))
         pending = self.track("Loading weights", abstract)
-        return jax.tree.unflatten(
-            structure, [partition.place(mesh, each, fill) for each in pending]
-        )
+        placed = allocate("the weights", lambda: [partition.place(mesh, w, fill) for w in pending])
+        return jax.tree.unflatten(structure, placed)
 
     def weights(self) -> Weights:
         """Downloads the weights if need be, and checks every tensor's name, shape and dtype."""

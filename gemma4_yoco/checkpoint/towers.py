@@ -29,6 +29,7 @@ from gemma4_yoco.media.config import MediaConfig, PixelsConfig, TowerConfig, ViT
 from gemma4_yoco.models import partition
 from gemma4_yoco.models.towers.tower import Tower, tower_specs
 from gemma4_yoco.models.weight_spec import WeightSpec
+from gemma4_yoco.runtime.device import allocate
 
 _VISION = ("vision_tower.", "vision_embedder.", "embed_vision.")
 _AUDIO = ("audio_tower.", "embed_audio.")
@@ -49,7 +50,7 @@ class Towers:
         """Every device of the mesh gets all of it. Checks all tensors before reading one."""
         read = self._merged(self._reader(config))
         weights = (partition.place(mesh, s, lambda s: read(s, dtype)) for s in tower_specs(config))
-        return Tower(tuple(weights), config)
+        return Tower(allocate("a tower's weights", lambda: tuple(weights)), config)
 
     def to_convert(self) -> tuple[dict[str, Tensor], Read]:
         """A folder's tensors by their usual names, and their reader. `load` will check them."""

@@ -6,6 +6,7 @@ also gathers each output's last row, and the cross-decoder of those rows also ru
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import chain
 
 import jax
@@ -26,6 +27,7 @@ from gemma4_yoco.models.towers.tower import Tower
 from gemma4_yoco.runtime import sharding
 from gemma4_yoco.runtime.buckets import bucket
 from gemma4_yoco.runtime.compilation import can_chain
+from gemma4_yoco.runtime.device import allocate
 from gemma4_yoco.runtime.executable_cache import ExecutableCache
 from gemma4_yoco.runtime.packed_inputs import PackedInputs
 from gemma4_yoco.sampling.logits_processors import LogitsProcessors
@@ -174,7 +176,8 @@ class ModelRunner:
 
     def _allocate(self) -> None:
         slots, model = self.limits.max_num_seqs + 1, self.model
-        cache = sharding.create(model.mesh, lambda: Cache.zeros(self._geometry, self.limits.pages))
+        zeros = partial(Cache.zeros, self._geometry, self.limits.pages)
+        cache = allocate("the KV cache", lambda: sharding.create(model.mesh, zeros))
         token_state = TokenState(
             jnp.zeros((slots, self.limits.max_model_len), jnp.int32),
             jnp.zeros(slots, jnp.int32),

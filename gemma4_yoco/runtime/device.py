@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, Self
@@ -120,6 +121,22 @@ def start(utilization: float | None) -> None:
             del os.environ[_JAX_LIMITS[0]]  # so that child processes don't inherit it
     if on_cpu and not jax.config.values["jax_platforms"] and _gpu_bytes(0):
         warn_once(f"JAX cannot use this machine's GPU, so the CPU runs instead: {_CUDA_REMEDY}")
+
+
+def allocate[T](what: str, make: Callable[[], T]) -> T:
+    """Waits for these arrays, since a lack of memory would else show only in a later program.
+
+    Beside other processes, JAX may get less of a GPU than the limit that it reports.
+    """
+    try:
+        return jax.block_until_ready(make())
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise SettingError(
+            f"the device has no room for {what}; if other processes use it too, stop them, or "
+            "lower gpu_memory_utilization to the share that they leave"
+        ) from error
 
 
 def is_cpu() -> bool:

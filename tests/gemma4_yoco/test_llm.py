@@ -7,6 +7,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +18,10 @@ from gemma4_yoco import LLM, InputError, SamplingParams, generate
 from gemma4_yoco.checkpoint import Checkpoint
 from gemma4_yoco.engine import memory, step_fns
 from gemma4_yoco.engine.async_engine import AsyncEngine
+from gemma4_yoco.models import partition
 from gemma4_yoco.runtime import device
 from gemma4_yoco.text import load_tokenizer
+from kv_layout import Cache
 from pallas_kernels import backend
 from tests.gemma4_yoco.goldens import GOLDENS, GREEDY, assert_close, goldens_of
 
@@ -262,6 +265,22 @@ def test_weights_that_cannot_fit_are_refused_whatever_the_cache(monkeypatch):
     for budget in (None, 2**20):
         with pytest.raises(InputError, match="the weights take"):
             LLM(GOLDENS / NAME, kv_cache_bytes=budget)
+
+
+@pytest.mark.parametrize(
+    ("maker", "what"), [((partition, "place"), "the weights"), ((Cache, "zeros"), "the KV cache")]
+)
+@pytest.mark.parametrize("is_late", [False, True])
+def test_memory_that_others_have_taken_is_an_error_at_the_start(maker, what, is_late, monkeypatch):
+    """A CPU fails as the array is asked for, and a GPU when it is awaited."""
+
+    def too_large(*_):
+        return jnp.zeros(2**50, "uint8")
+
+    late = SimpleNamespace(block_until_ready=too_large)
+    monkeypatch.setattr(*maker, (lambda *_: late) if is_late else too_large)
+    with pytest.raises(InputError, match=f"no room for {what}; .* gpu_memory_utilization"):
+        LLM(GOLDENS / NAME, **SETTINGS)
 
 
 @pytest.mark.parametrize(
