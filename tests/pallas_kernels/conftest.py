@@ -11,7 +11,7 @@ from pallas_kernels.attention.sm80 import ring as sm80
 from pallas_kernels.attention.sm90 import ring as sm90
 from pallas_kernels.matmul import conversion
 from pallas_kernels.matmul.sm90 import grouped, mxfp4
-from pallas_kernels.mosaic import ampere, common, internals
+from pallas_kernels.mosaic import ampere, common, copies, internals
 
 
 @pytest.fixture(params=list(Layout))
@@ -135,11 +135,11 @@ def interpreter(monkeypatch):
     monkeypatch.setattr(grouped, "write_diagonal", write_diagonal_at_once)
     monkeypatch.setattr(mxfp4, "convert", convert_whole_arrays)
     monkeypatch.setattr(mxfp4, "copy_arranged", copy_arranged_at_once)
-    monkeypatch.setattr(ampere, "copy_rows", copy_rows_at_once)
-    monkeypatch.setattr(ampere, "copy_table", copy_table_at_once)
+    monkeypatch.setattr(copies, "start_rows", copy_rows_at_once)
+    monkeypatch.setattr(copies, "start_table", copy_table_at_once)
     monkeypatch.setattr(sm80.Keys, "row", look_up_at_once(sm80.Keys.row))
     monkeypatch.setattr(sm90.Keys, "piece", look_up_at_once(sm90.Keys.piece))
-    monkeypatch.setattr(ampere, "widen_fp8", lambda buffer, warpgroups: None)
+    monkeypatch.setattr(copies, "widen_fp8", lambda buffer, warpgroups: None)
     monkeypatch.setattr(ampere, "as_lhs", lambda x: x)
     monkeypatch.setattr(plgpu, "mma", mma)
     barrier = BlockBarrier(common.kernel)

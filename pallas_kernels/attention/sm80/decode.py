@@ -24,7 +24,7 @@ from pallas_kernels.attention.mosaic import merge
 from pallas_kernels.attention.mosaic.softmax import Softmax, scale_rows
 from pallas_kernels.attention.sm80.ring import Keys, Ring, Rows, buffers
 from pallas_kernels.attention.spans import Spans, oldest_key
-from pallas_kernels.mosaic import ampere, common, internals
+from pallas_kernels.mosaic import ampere, common, copies, internals
 from pallas_kernels.mosaic.ampere import BY_COLUMNS as MMA
 from pallas_kernels.mosaic.common import STRIP, Ref, div, rem
 
@@ -73,8 +73,8 @@ def attend(
         # The queries pass through the ring's last buffer, which it fills only at its first step.
         q_smem = slots.at[slots.shape[0] - 1, pl.ds(0, _PAIRS)]
         internals.await_inputs()
-        ampere.copy_rows(q_ref, query_row, q_smem)
-        ampere.commit_copies()
+        copies.start_rows(q_ref, query_row, q_smem)
+        copies.commit()
 
         oldest = oldest_key(past, window)
         blocks = jnp.where(past < end, div(end - oldest + _BLOCK - 1, _BLOCK), 0)
@@ -85,7 +85,7 @@ def attend(
         ring = Ring(slots, keys, first, warpgroups=1)
         ring.start()
         scale = spans.scales[i] * math.log2(math.e)
-        ampere.wait_for_copies(pending=slots.shape[0] - 1)
+        copies.wait(pending=slots.shape[0] - 1)
         ampere.synchronize()
         q_strips = [plgpu.load(q_smem.at[:, strip], layout=MMA.lhs) for strip in strips]
 

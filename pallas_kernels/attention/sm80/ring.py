@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from kv_layout import Pool
-from pallas_kernels.mosaic import ampere
+from pallas_kernels.mosaic import ampere, copies
 from pallas_kernels.mosaic.common import SWIZZLED, Ref, div, rem
 
 _MAX_SLOTS = 6
@@ -76,17 +76,17 @@ class Ring(NamedTuple):
         """A block's keys (kind 0) or values (1). Every lane must ask for each item in turn."""
         slots = self.buffers.shape[0]
         if kind % self.batch == 0:
-            ampere.wait_for_copies(pending=slots // self.batch - 2)
+            copies.wait(pending=slots // self.batch - 2)
             if self.keys.rows.scales is not None:
                 for item in range(kind, kind + self.batch):
-                    ampere.widen_fp8(self._buffer(step, item), self.warpgroups)
+                    copies.widen_fp8(self._buffer(step, item), self.warpgroups)
             ampere.synchronize()
             self._load(step, kind + slots - self.batch)
         return self._buffer(step, kind)
 
     def drain(self) -> None:
         """Frees every buffer. The copies past the last block read nothing, but do write zeros."""
-        ampere.wait_for_copies(pending=0)
+        copies.wait(pending=0)
         ampere.synchronize()
 
     def _buffer(self, step: Array, item: int) -> Ref:
@@ -97,11 +97,11 @@ class Ring(NamedTuple):
         keys, block = self.keys, self.buffers.shape[1]
         for item in range(first, first + self.batch):
             start = self.origin + (step + item // 2) * block
-            ampere.copy_rows(
+            copies.start_rows(
                 keys.rows.values,
                 lambda row, start=start, kind=item % 2: keys.row(start + row, kind),  # type: ignore[misc]
                 self._buffer(step, item),
                 scales=keys.rows.scales,
                 warpgroups=self.warpgroups,
             )
-        ampere.commit_copies()
+        copies.commit()

@@ -27,13 +27,11 @@ from pallas_kernels.attention.mosaic.merge import merge
 from pallas_kernels.attention.mosaic.softmax import MASKED
 from pallas_kernels.attention.sm90.merge import as_matmul
 from pallas_kernels.attention.sm90.ring import BLOCK, Keys, Pieces
-from pallas_kernels.attention.sm90.tuning import DecodePlan, finishes
+from pallas_kernels.attention.sm90.tuning import DecodePlan, finishes, query_rows
 from pallas_kernels.attention.spans import Spans, oldest_key, sink_weight
-from pallas_kernels.mosaic import ampere, common, hopper, internals
+from pallas_kernels.mosaic import common, copies, hopper, internals
 from pallas_kernels.mosaic.common import SWIZZLE_ROWS, SWIZZLED, Ref, div, down, iota, rem
 from pallas_kernels.mosaic.hopper import store_transposed
-
-_COPY_ROWS = 16  # that a warpgroup's lanes copy at once
 
 
 def attend(
@@ -129,8 +127,8 @@ def _attend(
             take_registers(0)
             scale = spans.scales[i] * math.log2(math.e)
             internals.await_inputs()
-            ampere.copy_rows(q_ref, query_row, q_buffer)
-            ampere.commit_copies()
+            copies.start_rows(q_ref, query_row, q_buffer)
+            copies.commit()
             q_smem = q_buffer.at[pl.ds(0, pairs)]
 
             def add_block(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -164,7 +162,7 @@ def _attend(
             )
             if sinks_ref is not None:
                 sinks = plgpu.load(sinks_ref.at[head], layout=layout.reduce(0), optimized=False)
-            ampere.wait_for_copies(pending=0)
+            copies.wait(pending=0)
             plgpu.commit_smem()
             out, row_max, row_sums = lax.fori_loop(0, steps, add_block, empty)
 
@@ -194,9 +192,7 @@ def _attend(
             None if finish else jax.ShapeDtypeStruct((*grid, pairs), jnp.float32),
         ),
         scratch_types={
-            "q_buffer": plgpu.SMEM(
-                (pairs + -pairs % _COPY_ROWS, dim), q.dtype, transforms=SWIZZLED
-            ),
+            "q_buffer": plgpu.SMEM((query_rows(pairs), dim), q.dtype, transforms=SWIZZLED),
             "weights_smem": plgpu.SMEM((pairs, BLOCK), q.dtype, transforms=SWIZZLED),
             "heads_smem": plgpu.SMEM((pairs, dim), q.dtype) if finish else None,
             "ring": plan.buffers.ring(pool, readers=1),

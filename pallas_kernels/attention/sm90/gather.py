@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from pallas_kernels.attention.sm90.ring import BLOCK, Keys, Ring
-from pallas_kernels.mosaic import ampere
+from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.common import rem
 
 
@@ -21,7 +21,7 @@ from pallas_kernels.mosaic.common import rem
 @dataclass(frozen=True)
 class GatheringRing(Ring):
     @staticmethod
-    def copies(page_size: int) -> int:
+    def arrivals(page_size: int) -> int:
         return 1
 
     @property
@@ -42,13 +42,13 @@ class GatheringRing(Ring):
 
             item = 2 * step + kind
             self.await_free(item)
-            ampere.copy_rows(values, source_row, self.buffers.at[rem(item, self.slots)])
-            ampere.commit_copies()
-            ampere.wait_for_copies(self._lag)
+            copies.start_rows(values, source_row, self.buffers.at[rem(item, self.slots)])
+            copies.commit()
+            copies.wait(self._lag)
             pl.when(item >= self._lag)(lambda: self._publish(item - self._lag))
 
     def drain(self, steps: Array) -> None:
-        ampere.wait_for_copies(0)
+        copies.wait(0)
         pl.loop(jnp.maximum(2 * steps - self._lag, 0), 2 * steps)(self._publish)
         super().drain(steps)
 

@@ -97,7 +97,7 @@ class Ring:
     freed: Ref
 
     @staticmethod
-    def copies(page_size: int) -> int:
+    def arrivals(page_size: int) -> int:
         """How many copies arrive on an item's barrier."""
         return -(-BLOCK // page_size)
 
@@ -105,7 +105,7 @@ class Ring:
     def scratch(cls, pool: Pool, slots: int, readers: int) -> Self:
         return cls(
             plgpu.SMEM((slots, BLOCK, pool.group.head_dim), pool.data.dtype, transforms=SWIZZLED),
-            plgpu.Barrier(num_arrivals=cls.copies(pool.page_size), num_barriers=slots),
+            plgpu.Barrier(num_arrivals=cls.arrivals(pool.page_size), num_barriers=slots),
             plgpu.Barrier(num_arrivals=readers, num_barriers=slots),
         )
 

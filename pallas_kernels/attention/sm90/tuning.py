@@ -10,6 +10,7 @@ from pallas_kernels.attention.sm90.ring import BLOCK, Ring
 from pallas_kernels.attention.spans import Spans
 from pallas_kernels.card import current_card
 from pallas_kernels.mosaic.common import SWIZZLE_ROWS
+from pallas_kernels.mosaic.copies import ROWS_AT_ONCE
 from pallas_kernels.mosaic.hopper import MAX_COPY_WIDTH
 
 _SMEM_BYTES = 224 * 1024  # of 227 KiB; the rest is for barriers and reductions
@@ -48,6 +49,11 @@ def finishes(splits: int, max_query_len: int, pairs: int) -> bool:
     return splits == max_query_len == 1 and pairs == SWIZZLE_ROWS
 
 
+def query_rows(pairs: int) -> int:
+    """Of the decode kernel's buffer for its queries."""
+    return pairs + -pairs % ROWS_AT_ONCE
+
+
 def for_prefill(pool: Pool) -> Buffers:
     slots = 2 if pool.group.head_dim == 512 else 4
     if pool.scales is None:
@@ -62,10 +68,10 @@ def for_decode(pool: Pool, spans: Spans, max_query_len: int, rows: int) -> Decod
     splits = min(current_card().sms // (len(spans.ends) * group.kv_heads), most_blocks)
     splits = 1 if most_blocks <= _UNSPLIT_BLOCKS else merge.rounded(splits)
 
-    # The queries, whose rows are copied 16 at a time, the softmax's weights and the unsplit result.
+    # The queries, the softmax's weights and the unsplit result.
     pairs = rows + -rows % SWIZZLE_ROWS
     finished = pairs * finishes(splits, max_query_len, pairs)
-    reserved = 2 * ((rows + -rows % 16 + finished) * group.head_dim + pairs * BLOCK)
+    reserved = 2 * ((query_rows(pairs) + finished) * group.head_dim + pairs * BLOCK)
     slot_bytes, staged = BLOCK * group.head_dim * 2, BLOCK * min(group.head_dim, MAX_COPY_WIDTH)
     if pool.scales is not None:  # the stages hide the memory's latency, so they get the room
         stages = (_SMEM_BYTES - reserved - 2 * slot_bytes) // (staged + _MAX_SCALE_BYTES)

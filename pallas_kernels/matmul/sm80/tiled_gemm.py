@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.matmul.sm80.weights import TILE, Place, Stage, Weights, buffers
-from pallas_kernels.mosaic import ampere, common, internals
+from pallas_kernels.mosaic import ampere, common, copies, internals
 from pallas_kernels.mosaic.ampere import BY_ROWS as MMA
 from pallas_kernels.mosaic.common import STRIP, SWIZZLED, Ref, div, rem
 
@@ -82,13 +82,13 @@ def matmul(
             def _() -> None:
                 for n in range(size // STRIP):
                     strip = staged(block)[0].at[n]
-                    ampere.copy_rows(x_ref, x_row, strip, column=block * size + n * STRIP)
+                    copies.start_rows(x_ref, x_row, strip, column=block * size + n * STRIP)
 
-            ampere.commit_copies()
+            copies.commit()
 
         def add_block(block: Array, sums: list[Array]) -> list[Array]:
             x_strips, own = staged(block)
-            ampere.wait_for_copies(pending=stages - 2)
+            copies.wait(pending=stages - 2)
             for stage in own:
                 weights.landed(stage)
             ampere.synchronize()

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.grouped import BITS, BY_GROUP, Element, Grouped
 from pallas_kernels.matmul import conversion
-from pallas_kernels.mosaic import ampere
+from pallas_kernels.mosaic import ampere, copies
 from pallas_kernels.mosaic.ampere import BY_ROWS as MMA
 from pallas_kernels.mosaic.common import STRIP, SWIZZLED, WGMMA, Ref, across, div
 from pallas_kernels.quantized import FP8
@@ -48,11 +48,11 @@ class Plain:
 
     def load(self, place: Place, column: Array, stage: Stage) -> None:
         top, target = place.expert * self.values.shape[1] + place.row, stage["values"]
-        ampere.copy_rows(self.values, _from(top), target, column=column, scales=self.scales)
+        copies.start_rows(self.values, _from(top), target, column=column, scales=self.scales)
 
     def landed(self, stage: Stage) -> None:
         if self.scales is not None:
-            ampere.widen_fp8(stage["values"], warpgroups=1)
+            copies.widen_fp8(stage["values"], warpgroups=1)
 
     def strips(self, stage: Stage) -> Strips:
         for column in range(0, stage["values"].shape[1], STRIP):
@@ -85,18 +85,18 @@ class Packed:
 
     def stage(self, size: int) -> dict[str, jax.ShapeDtypeStruct]:
         tables = {
-            name: ampere.table(size // self._group, TILE, array.dtype)
+            name: copies.table(size // self._group, TILE, array.dtype)
             for name, array in self.by_group.items()
         }
         return {"values": jax.ShapeDtypeStruct((TILE, STRIP), jnp.uint16), **tables}
 
     def load(self, place: Place, column: Array, stage: Stage) -> None:
         top, words = place.expert * self.values.shape[1] + place.row, div(column, self._per_word)
-        ampere.copy_rows(self.values, _from(top), stage["values"], column=words)
+        copies.start_rows(self.values, _from(top), stage["values"], column=words)
         first, groups = div(column, self._group), self.by_group["scales"].shape[1]
         count = jnp.minimum(STRIP * self._per_word // self._group, groups - first)
         for name, array in self.by_group.items():
-            ampere.copy_table(array, place.expert * groups + first, count, place.row, stage[name])
+            copies.start_table(array, place.expert * groups + first, count, place.row, stage[name])
 
     def landed(self, stage: Stage) -> None:
         pass
