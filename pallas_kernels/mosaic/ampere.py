@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.card import current_card
 from pallas_kernels.mosaic import internals
-from pallas_kernels.mosaic.common import Ref
+from pallas_kernels.mosaic.common import Ref, across
 
 # For a kernel's ring. RTX cards and the L4 give a block 99 KiB, which leaves 3 for the rest.
 SMEM_BYTES = 96 * 1024
@@ -49,6 +49,11 @@ BY_ROWS, BY_COLUMNS = Mma.of(m_warps=4), Mma.of(m_warps=1)
 def as_lhs(x: Float[Array, "m k"]) -> Float[Array, "m k"]:
     """Sums in `BY_ROWS`'s layout as its left operand. No register moves."""
     return internals.relabel(x, BY_ROWS.acc, BY_ROWS.lhs)
+
+
+def scale_sums(acc: Float[Array, "m n"], factors: Float[Array, " m"]) -> Float[Array, "m n"]:
+    """Scales the rows of sums in `BY_ROWS`'s layout, between two of their matmuls."""
+    return internals.multiply_singly(acc, across(factors, acc.shape[1]))
 
 
 def synchronize() -> None:

@@ -19,11 +19,11 @@ from jax.experimental.mosaic.gpu import core, utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith
-from jaxlib.mlir.dialects import gpu, llvm, nvvm
+from jaxlib.mlir.dialects import gpu, llvm, nvvm, vector
 from jaxtyping import Array
 
 from pallas_kernels.chains.link import WAIT
-from pallas_kernels.mosaic.common import LANES, STRIP, SWIZZLE_ROWS, SWIZZLED, Ref
+from pallas_kernels.mosaic.common import LANES, STRIP, SWIZZLE_ROWS, SWIZZLED, WGMMA, Ref
 
 logger = logging.getLogger("pallas_kernels")
 
@@ -285,6 +285,24 @@ def relabel(x: Array, old: Any, new: Any) -> Array:
         return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
 
     return cast(x)
+
+
+def multiply_singly(a: Array, b: Array) -> Array:
+    """`a * b` for accumulators. A B200 would multiply pairs, for which ptxas spills them."""
+
+    def multiply(*pairs: Any) -> Any:
+        f32, ptx = ir.F32Type.get(), "mul.f32 $0, $1, $2;"
+        halves = ([vector.extract(pair, [], [i]) for pair in pairs] for i in range(2))
+        products = [llvm.inline_asm(f32, factors, ptx, "=f,f,f") for factors in halves]
+        return vector.from_elements(pairs[0].type, products)
+
+    result = plgpu.ShapeDtypeStruct(a.shape, a.dtype, layout=WGMMA)
+
+    @plgpu.inline_mgpu(arg_types=(WGMMA, WGMMA), return_type=result)
+    def product(_: Any, a: Any, b: Any) -> Any:
+        return a._pointwise(multiply, b)
+
+    return product(a, b)
 
 
 # Single registers, for use inside `plgpu.inline_mgpu`

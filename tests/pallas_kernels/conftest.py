@@ -131,6 +131,7 @@ def interpreter(monkeypatch):
     # It runs no inline code. Only the GPU's tests cover the addresses and the registers there.
     monkeypatch.setattr(conversion, "convert", convert_every_lane)
     monkeypatch.setattr(internals, "fma_bf16x2", fma_of_halves)
+    monkeypatch.setattr(internals, "multiply_singly", jnp.multiply)
     monkeypatch.setattr(internals, "and_or", lambda word, mask, bits: word & mask | bits)
     monkeypatch.setattr(grouped, "write_diagonal", write_diagonal_at_once)
     monkeypatch.setattr(mxfp4, "convert", convert_whole_arrays)

@@ -79,7 +79,7 @@ def attend(
                 softmax, weights, decay = softmax.add(scores)
                 weights = ampere.as_lhs(weights.astype(q.dtype))
                 outs = [
-                    MMA.add(scale_rows(out, decay), weights, v.at[:, pl.ds(strip, STRIP)])
+                    MMA.add(ampere.scale_sums(out, decay), weights, v.at[:, pl.ds(strip, STRIP)])
                     for out, strip in zip(outs, strips, strict=True)
                 ]
                 return outs, softmax
