@@ -1,5 +1,6 @@
 """The benchmark scripts are for a GPU. This runs their cheapest parts at tiny shapes."""
 
+import subprocess
 import sys
 from argparse import Namespace
 from importlib import import_module
@@ -99,3 +100,10 @@ def test_a_timing_may_not_compile(script):
         script("bench_engine").nothing_compiles(),
     ):
         jax.jit(lambda: 1)()
+
+
+def test_single_steps_are_timed_in_processes_of_their_own():
+    command = [sys.executable, SCRIPTS / "bench_kernel_sets.py", "--tiny", "--only=E2B-prefill-xla"]
+    *times, row = subprocess.check_output(command, text=True).splitlines()
+    xla, hopper = (float(line.split()[0]) for line in times)
+    assert float(row.split()[1]) == pytest.approx(xla / hopper, rel=0.01, abs=0.001)
