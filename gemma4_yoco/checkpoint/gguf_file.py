@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -37,7 +38,8 @@ def package() -> Any:
 @dataclass(frozen=True)
 class Header:
     metadata: Fields
-    tensors: dict[str, Tensor]  # shapes are in NumPy's order, and dtypes read "F16" or "Q4_0"
+    # In the file's order. Shapes are in NumPy's order, and dtypes read "F16" or "Q4_0".
+    tensors: dict[str, Tensor]
 
 
 def read_header(file: Path) -> Header:
@@ -48,14 +50,13 @@ def read_header(file: Path) -> Header:
         size = file.stat().st_size
     except OSError as error:
         raise CheckpointError(f"{file} cannot be read: {error.strerror}") from error
-    end = 0
-    for tensor in sorted(header.tensors.values(), key=lambda tensor: tensor.offset):
-        if tensor.offset < end:
-            raise CheckpointError(f"{file} is damaged: tensor {tensor.name!r} overlaps another")
-        if (end := tensor.offset + math.prod(_byte_shape(tensor))) > size:
+    for tensor in header.tensors.values():
+        if (end := _end(tensor)) > size:
             raise CheckpointError(
                 f"{file} is truncated: tensor {tensor.name!r} ends at byte {end}, of {size}"
             )
+    if last := next(reversed(header.tensors.values()), None):
+        _check_fills(last, size, _alignment(header.metadata))
     return header
 
 
@@ -71,12 +72,14 @@ def parse_header(read: Callable[[int], bytes], file: Path) -> Header:
     count, pairs = parser.scalar("Q"), parser.scalar("Q")
     values = {parser.text(): parser.value(parser.scalar("I")) for _ in range(pairs)}
     metadata, listed = Fields(values, str(file)), [parser.tensor() for _ in range(count)]
-    alignment = metadata.with_defaults({"general.alignment": 32}).integer("general.alignment")
+    alignment = _alignment(metadata)
     start, tensors = parser.position + -parser.position % alignment, dict[str, Tensor]()
-    for tensor in listed:
+    for tensor in sorted(listed, key=lambda tensor: tensor.offset):
         if tensor.name in tensors or tensor.offset % alignment:
             parser.refuse(f"tensor {tensor.name!r} is listed twice, or is not aligned")
         tensors[tensor.name] = replace(tensor, offset=start + tensor.offset)
+    for tensor, following in pairwise(tensors.values()):
+        _check_fills(tensor, following.offset, alignment)
     return Header(metadata, tensors)
 
 
@@ -104,6 +107,23 @@ def block_of(dtype: str) -> tuple[int, int]:
 def _byte_shape(tensor: Tensor) -> tuple[int, ...]:
     elements, size = block_of(tensor.dtype)
     return (*tensor.shape[:-1], tensor.shape[-1] // elements * size)
+
+
+def _end(tensor: Tensor) -> int:
+    return tensor.offset + math.prod(_byte_shape(tensor))
+
+
+def _alignment(metadata: Fields) -> int:
+    return metadata.with_defaults({"general.alignment": 32}).integer("general.alignment")
+
+
+def _check_fills(tensor: Tensor, stop: int, alignment: int) -> None:
+    """Only padding follows a tensor. A header has no sizes, so nothing else shows a wrong type."""
+    if not 0 <= stop - _end(tensor) < alignment:
+        raise CheckpointError(
+            f"{tensor.file} is damaged: tensor {tensor.name!r} has {stop - tensor.offset} bytes, "
+            f"but takes {_end(tensor) - tensor.offset} as {tensor.dtype}"
+        )
 
 
 class _Parser:

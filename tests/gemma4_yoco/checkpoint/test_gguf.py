@@ -227,7 +227,7 @@ def retyped(data, name, kind):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x: retyped(x, "blk.0.ffn_up.weight", "MXFP4"), "ffn_up.weight' is MXFP4.*a Q4_0"),
+        (lambda x: retyped(x, "blk.0.ffn_up.weight", "NVFP4"), "ffn_up.weight' is NVFP4.*a Q4_0"),
         (lambda x: x.replace(b"gemma4", b"gemma3"), 'architecture = "gemma3" is not supported'),
         (lambda x: x.replace(b"blk.1.attn_norm", b"blk.1.attn_sink"), "attn_sink.weight' has no"),
         (lambda x: x.replace(b"blk.1.ffn_up", b"blk.1.ffn_in"), "no place .* the file's header"),

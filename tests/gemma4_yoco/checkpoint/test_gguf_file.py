@@ -37,8 +37,8 @@ def test_metadata_and_tensors_are_the_packages(file):
         np.testing.assert_array_equal(read_floats(header.tensors[tensor.name], 1), expected[1])
 
 
-def retyped(data, kind):
-    at = data.index(b"as_Q4_0") + len("as_Q4_0") + 4 + 3 * 8
+def retyped(data, kind, name=b"as_Q4_0"):
+    at = data.index(name) + len(name) + 4 + 3 * 8
     return data[:at] + struct.pack("<I", kind) + data[at + 4 :]
 
 
@@ -51,7 +51,9 @@ def retyped(data, kind):
         (lambda data: b"version https://git-lfs", "git lfs pull"),
         (lambda data: data[:24] + b"\xff" * 8 + data[32:], "claims more than 256 MiB"),
         (lambda data: retyped(data, 99), "'as_Q4_0' has the unknown GGUF type 99; a Q4_0"),
-        (lambda data: retyped(data, 8), "tensor 'as_Q8_0' overlaps"),
+        (lambda data: retyped(data, 8), "'as_Q4_0' has 224 bytes, but takes 408 as Q8_0"),
+        (lambda data: retyped(data, 1, b"as_F32"), "'as_F32' has 1536 bytes, but takes 768 as F16"),
+        (lambda data: retyped(data, 2, b"as_Q8_0"), "'as_Q8_0' has 416 bytes, but takes 216 as Q4"),
     ],
 )
 def test_a_damaged_file_is_refused_with_the_cause(file, damage, message):

@@ -264,8 +264,8 @@ def test_a_gguf_file_is_chosen_by_its_type_and_opens_before_it_is_downloaded(ggu
 
 def test_a_gguf_type_is_refused_before_its_file_is_downloaded(gguf_hub, tmp_path):
     file = gguf_hub.files["tiny-q4_0.gguf"]
-    gguf_hub.files["tiny-q4_0.gguf"] = retyped(file, "blk.0.ffn_up.weight", "MXFP4")
-    with pytest.raises(CheckpointError, match="is MXFP4, which is not supported"):
+    gguf_hub.files["tiny-q4_0.gguf"] = retyped(file, "blk.0.ffn_up.weight", "NVFP4")
+    with pytest.raises(CheckpointError, match="is NVFP4, which is not supported"):
         load("acme/model:Q4_0")
     with pytest.raises(CheckpointError, match=r"2 GGUF models.*tiny-q4_0\.gguf, tiny-q8_0\.gguf"):
         load("acme/model")
