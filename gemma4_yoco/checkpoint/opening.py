@@ -224,8 +224,9 @@ def _find_config(
             raise SettingError(f"revision must name a branch, tag or commit, not be {revision!r}")
         snapshot = Snapshot.fetch(place, revision)
         return _in_folder(place, snapshot.folder, quant, snapshot, assistant), snapshot
+    gguf = ". A GGUF file on the hub is owner/name:file.gguf" if name.endswith(".gguf") else ""
     raise CheckpointError(
-        f"{name!r} does not exist; give a folder, a hub id (owner/name) or random:<preset>"
+        f"{name!r} does not exist; give a folder, a hub id (owner/name) or random:<preset>{gguf}"
     )
 
 

@@ -269,6 +269,8 @@ def test_a_gguf_type_is_refused_before_its_file_is_downloaded(gguf_hub, tmp_path
         load("acme/model:Q4_0")
     with pytest.raises(CheckpointError, match=r"2 GGUF models.*tiny-q4_0\.gguf, tiny-q8_0\.gguf"):
         load("acme/model")
+    with pytest.raises(CheckpointError, match=r"on the hub is owner/name:file\.gguf"):
+        load("acme/model/tiny-q4_0.gguf")
     assert not any(tmp_path.rglob("*.gguf"))
 
 
