@@ -6,7 +6,7 @@ quantised. Until they are downloaded, the config's lists stand in for them.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jaxtyping import Array, Float32
 
 from gemma4_yoco.checkpoint.inventory import (
     EMBEDDING,
@@ -21,6 +22,7 @@ from gemma4_yoco.checkpoint.inventory import (
     HEAD,
     Wanted,
     check_tied,
+    is_tower,
     match_tensors,
     plain_specs,
     refuse_head,
@@ -30,7 +32,7 @@ from gemma4_yoco.checkpoint.safetensors_files import DTYPES, Tensor, read_box
 from gemma4_yoco.checkpoint.schemes import Scheme, Schemes
 from gemma4_yoco.errors import CheckpointError
 from gemma4_yoco.models.config import ModelConfig, StoredFormats
-from gemma4_yoco.models.weight_spec import Part
+from gemma4_yoco.models.weight_spec import Part, WeightSpec
 from pallas_kernels.grouped import BITS, Levels
 
 _STACK = re.compile(r"(layers\.\d+\.experts)\.(gate_up|down)_proj")
@@ -59,9 +61,7 @@ class SafetensorsSource:
         cls, name: str, config: ModelConfig, schemes: Schemes | None, listed: list[Tensor]
     ) -> Self:
         """Checks every tensor's name, shape and dtype, and reads none."""
-        if schemes is not None:  # a number for a whole tensor is stored with one axis, or none
-            used = (tensor for tensor in listed if not _UNUSED.fullmatch(tensor.name))
-            listed = [replace(tensor, shape=tensor.shape or (1,)) for tensor in used]
+        listed = listed if schemes is None else _used(listed)
         by_name = {text_name(tensor.name): tensor for tensor in listed}
         layouts = dict(_found_layouts(config, schemes, by_name))
         if schemes and config.tied_head:  # a head that was quantised apart from its embedding
@@ -136,6 +136,28 @@ class SafetensorsSource:
         return Levels(codes, scales[:, blocks], zeros, None, row_scales, scheme.element)  # type: ignore
 
 
+def plain_towers(
+    name: str, config: ModelConfig, schemes: Schemes, listed: list[Tensor]
+) -> tuple[list[Tensor], Callable[[Tensor], np.ndarray]]:
+    """The towers' tensors, with one of floats for each quantised matrix, and their reader."""
+    tensors = {own: x for x in _used(listed) if is_tower(own := text_name(x.name))}
+    layouts = dict(_tower_layouts(schemes, tensors))
+    specs = [WeightSpec.tensor(n, x.rows, x.inputs, std=0.0) for n, x in layouts.items()]
+    stored_as = {own: _wanted(layout) for own, layout in layouts.items()}
+    found = match_tensors(name, config, specs, tensors.values(), stored_as)
+    source, parts = SafetensorsSource(found, layouts), {}
+    for (part,) in (spec.parts for spec in specs):
+        scale = tensors[f"{part.name}_scale"]
+        parts[Tensor(scale.file, scale.name.removesuffix("_scale"), "F32", part.shape)] = part
+
+    def read(tensor: Tensor) -> np.ndarray:
+        if tensor not in parts:
+            return read_box(tensor)
+        return np.asarray(_dequantize(source.read_levels([parts[tensor]])))
+
+    return [*parts, *(x for own, x in tensors.items() if own not in found)], read
+
+
 def expected_formats(
     config: ModelConfig, schemes: Schemes, scale_dtype: str, *, multimodal: bool
 ) -> StoredFormats:
@@ -164,14 +186,38 @@ def _found_layouts(
     config: ModelConfig, schemes: Schemes | None, tensors: Mapping[str, Tensor]
 ) -> Iterator[tuple[str, _Layout]]:
     for name, layout in _layouts(config):
-        module, scheme = layout.modules[0][0], None
+        module = layout.modules[0][0]
         mark = tensors.get(f"{module}.weight_packed") or tensors.get(f"{module}.weight_scale")
-        if schemes and mark and (scheme := schemes.of(mark.name.rpartition(".")[0])) is None:
-            raise CheckpointError(
-                f"{mark.file}: tensor {mark.name!r} is among no targets of the quantization_config"
-            )
+        scheme = _scheme_of(mark, schemes) if schemes and mark else None
         if scheme or (_STACK.fullmatch(name) and f"{module}.weight" in tensors):
             yield name, layout._replace(scheme=scheme)
+
+
+def _tower_layouts(
+    schemes: Schemes, tensors: Mapping[str, Tensor]
+) -> Iterator[tuple[str, _Layout]]:
+    """The quantised matrices, at the shapes of their codes. Loading a tower checks those."""
+    for name, tensor in tensors.items():
+        module, _, suffix = name.rpartition(".")
+        if suffix == "weight_scale":
+            scheme = _scheme_of(tensor, schemes)
+            if (codes := tensors.get(f"{module}.{_codes(scheme)}")) and len(codes.shape) == 2:
+                rows, words = codes.shape
+                inputs = words * (32 if codes.dtype == "I32" else 8) // BITS[scheme.element]
+                yield f"{module}.weight", _Layout([[module]], rows, inputs, scheme)
+
+
+def _scheme_of(tensor: Tensor, schemes: Schemes) -> Scheme:
+    if (scheme := schemes.of(tensor.name.rpartition(".")[0])) is None:
+        raise CheckpointError(
+            f"{tensor.file}: tensor {tensor.name!r} is among no targets of the quantization_config"
+        )
+    return scheme
+
+
+def _used(listed: list[Tensor]) -> list[Tensor]:
+    """A number for a whole tensor is stored with one axis or none, and is given one."""
+    return [replace(x, shape=x.shape or (1,)) for x in listed if not _UNUSED.fullmatch(x.name)]
 
 
 def _wanted(layout: _Layout) -> Wanted:
@@ -222,3 +268,8 @@ def _unpack(stored: Levels) -> Levels:
     if stored.element.startswith("int"):
         codes -= np.uint8(2 ** (bits - 1))
     return replace(stored, levels=codes.view(jnp.int8))
+
+
+@jax.jit
+def _dequantize(levels: Partial) -> Float32[Array, "rows inputs"]:
+    return levels().dequantize(jnp.float32)

@@ -22,6 +22,8 @@ from gemma4_yoco.checkpoint.mmproj import Mmproj
 from gemma4_yoco.checkpoint.presets import TOWERS
 from gemma4_yoco.checkpoint.random_weights import random_array
 from gemma4_yoco.checkpoint.safetensors_files import PROCESSOR_CONFIG, Tensor
+from gemma4_yoco.checkpoint.safetensors_source import plain_towers
+from gemma4_yoco.checkpoint.schemes import parse_schemes
 from gemma4_yoco.checkpoint.source import Checkpoint
 from gemma4_yoco.checkpoint.stream import Read
 from gemma4_yoco.errors import CheckpointError
@@ -80,8 +82,11 @@ class Towers:
             return converted.listed_tensors(folder, manifest), partial(converted.read_box, manifest)
         if snapshot := self.checkpoint.snapshot:
             snapshot.fetch_weights(progress=self.checkpoint.progress)
-        files = safetensors_files.weight_files(folder)
-        return safetensors_files.read_headers(folder, files), safetensors_files.read_box
+        listed = safetensors_files.read_headers(folder, safetensors_files.weight_files(folder))
+        name, config = self.checkpoint.name, self.checkpoint.config
+        if schemes := parse_schemes(Fields(self.checkpoint.config_json, name)):
+            return plain_towers(name, config, schemes, listed)
+        return listed, safetensors_files.read_box
 
 
 def open_towers(checkpoint: Checkpoint) -> Towers:

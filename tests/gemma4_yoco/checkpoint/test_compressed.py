@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -15,8 +16,9 @@ from gemma4_yoco.checkpoint import open_checkpoint, stream
 from gemma4_yoco.checkpoint.convert import convert
 from gemma4_yoco.checkpoint.fields import Fields
 from gemma4_yoco.checkpoint.safetensors_files import Tensor, read_box, read_headers
-from gemma4_yoco.checkpoint.safetensors_source import SafetensorsSource
+from gemma4_yoco.checkpoint.safetensors_source import SafetensorsSource, plain_towers
 from gemma4_yoco.checkpoint.schemes import parse_schemes
+from gemma4_yoco.checkpoint.towers import open_towers
 from gemma4_yoco.errors import CheckpointError, SettingError
 from gemma4_yoco.models.registry import format_names, packed_specs, weight_bytes
 from tests.gemma4_yoco.goldens import (
@@ -206,6 +208,37 @@ def test_a_tied_head_that_is_quantised_apart_is_refused_with_a_remedy_that_works
         load(tmp_path)
     file.write_text(json.dumps(json.loads(file.read_text()) | {"tie_word_embeddings": False}))
     assert f"{packed.removeprefix('model.')}.weight" in open_checkpoint(tmp_path).weights().packed
+
+
+def test_a_quantised_tower_is_dequantised_to_load_and_to_convert(tmp_path):
+    source, name = GOLDENS / "media" / "12b-like", "embed_audio.embedding_projection.weight"
+    config = json.loads((source / "config.json").read_text())
+    fp8 = Fields.read(QUANTIZED / "fp8-dynamic" / "config.json").get("quantization_config")
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": fp8}))
+    tensors = {x.name: read_box(x) for x in read_headers(source, ["model.safetensors"])}
+    codes = tensors[f"model.{name}"] = (tensors[f"model.{name}"] * 64).astype("float8_e4m3fn")
+    scales = tensors[f"model.{name}_scale"] = np.arange(len(codes), dtype="f4")[:, None]
+    save_file(tensors, tmp_path / "model.safetensors")
+    towers = open_towers(open_checkpoint(tmp_path))
+    (weight,) = towers.load(towers.config.audio, np.dtype("f4")).weights
+    np.testing.assert_array_equal(weight, codes.astype("f4") * scales)
+    assert (
+        towers.to_convert()[0].keys() == open_towers(open_checkpoint(source)).to_convert()[0].keys()
+    )
+
+
+@pytest.mark.parametrize("name", ["int4-asymmetric", pytest.param("nvfp4", marks=pytest.mark.slow)])
+def test_a_towers_packed_matrix_has_the_values_that_a_layers_would(name):
+    checkpoint = open_checkpoint(QUANTIZED / name)
+    listed = [
+        replace(x, name=x.name.replace(UP, "model.vision_tower.up_proj"))
+        for x in read_headers(QUANTIZED / name, ["model.safetensors"])
+    ]
+    schemes = parse_schemes(Fields(checkpoint.config_json, name))
+    (tensor,), read = plain_towers(name, checkpoint.config, schemes, listed)
+    weights = checkpoint.weights()
+    plain = replace(weights.tensors["layers.0.mlp.up_proj.weight"], format=None)
+    np.testing.assert_array_equal(read(tensor), weights.fill(plain, np.dtype("f4")))
 
 
 def test_mlxs_older_config_is_refused_by_name(tmp_path):
