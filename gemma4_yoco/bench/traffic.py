@@ -2,8 +2,10 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,11 @@ from gemma4_yoco.errors import SettingError
 
 FORMAT_VERSION = 1
 _IDS_THAT_ANY_MODEL_HAS = 256
-_GRAMMARS = {"response_format", "structured_outputs", "tools"}  # whose end cannot be ignored
+# How the names of fields with a grammar begin. Its end cannot be ignored.
+_GRAMMARS = "response_format", "structured_outputs", "tools", "guided_"
+
+type _Outcome = tuple[bool, Timing | RequestError]  # the first: whether it had the extra fields
+type _Request = Callable[[int, bool, float], _Outcome]
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,7 @@ class Traffic:
     output_len: int
     clients: int | None = None  # each sends its next request when its last has been answered
     extra_body: dict[str, Any] | None = None  # fields to add to requests, or to replace
-    extra_every: int = 1  # one request in so many has them
+    extra_every: int = 1  # one client in so many sends them or, at a rate, one request
 
     def __post_init__(self) -> None:
         if self.rate is not None and not 0 < self.rate < np.inf:
@@ -36,6 +42,8 @@ class Traffic:
             raise SettingError(f"the extra body must be a JSON object, not {self.extra_body!r}")
         if self.extra_every > 1 and not self.extra_body:
             raise SettingError("--extra-every needs --extra-body")
+        if self.extra_every > (most := min(self.clients or self.requests, self.requests)):
+            raise SettingError(f"--extra-every is over the {most} clients or requests")
 
 
 def drive(client: Client, model: str, traffic: Traffic) -> dict[str, Any]:
@@ -49,32 +57,55 @@ def drive(client: Client, model: str, traffic: Traffic) -> dict[str, Any]:
         vocab_size, size=(traffic.requests + 1, traffic.prompt_len)
     )
 
-    def request(number: int, due: float) -> Timing:
-        extra = (number % traffic.extra_every == 0 and traffic.extra_body) or {}
+    def request(number: int, has_extra: bool, due: float) -> _Outcome:
+        extra = (has_extra and traffic.extra_body) or {}
         body = {"model": model, "temperature": 0, "max_tokens": traffic.output_len}
-        body["ignore_eos"] = _GRAMMARS.isdisjoint(extra)
+        body["ignore_eos"] = not any(name.startswith(_GRAMMARS) for name in extra)
         if "messages" not in extra:
             body["prompt"] = prompts[number].tolist()
-        return _time(client, body | extra, time.perf_counter() if traffic.clients else due)
+        try:
+            return has_extra, _time(client, body | extra, due)
+        except RequestError as error:
+            return has_extra, error
 
-    request(0, 0)  # what the server will always refuse fails here, once
+    if isinstance(refusal := request(0, True, 0)[1], RequestError):
+        raise refusal  # what the server will always refuse fails here, once
+    outcomes = (_by_clients if traffic.clients else _at_rate)(request, traffic)
+
+    timed = [(has_extra, own) for has_extra, own in outcomes if isinstance(own, Timing)]
+    failures = Counter(str(own) for _, own in outcomes if isinstance(own, RequestError))
+    if not timed:
+        raise RequestError(f"every request failed: {next(iter(failures))}")
+    report = {"version": FORMAT_VERSION, "model": model, "vocab_size": vocab_size}
+    report |= asdict(traffic) | summarise([own for _, own in timed])
+    for name, wanted in (("plain", False), ("extra", True)) if traffic.extra_every > 1 else ():
+        group = [own for has_extra, own in timed if has_extra == wanted]
+        report[name] = summarise(group) if group else None
+    return report | {"failures": dict(failures)}
+
+
+def _at_rate(request: _Request, traffic: Traffic) -> list[_Outcome]:
     gaps = np.random.default_rng(0).exponential(1 / (traffic.rate or np.inf), traffic.requests)
-    with ThreadPoolExecutor(traffic.clients or traffic.requests) as threads:
+    with ThreadPoolExecutor(traffic.requests) as threads:
         futures = []
         for number, due in enumerate(time.perf_counter() + gaps.cumsum(), 1):
             time.sleep(max(due - time.perf_counter(), 0))
-            futures.append(threads.submit(request, number, float(due)))
+            has_extra = number % traffic.extra_every == 0
+            futures.append(threads.submit(request, number, has_extra, float(due)))
+    return [future.result() for future in futures]
 
-    timings, failures = [], Counter[str]()
-    for future in futures:
-        try:
-            timings.append(future.result())
-        except RequestError as error:
-            failures[str(error)] += 1
-    if not timings:
-        raise RequestError(f"every request failed: {next(iter(failures))}")
-    head = {"version": FORMAT_VERSION, "model": model, "vocab_size": vocab_size}
-    return head | asdict(traffic) | summarise(timings) | {"failures": dict(failures)}
+
+def _by_clients(request: _Request, traffic: Traffic) -> list[_Outcome]:
+    """A client keeps to one kind of request, so the mix holds however soon either kind ends."""
+    clients = min(traffic.clients or 1, traffic.requests)
+    later = iter(range(clients + 1, traffic.requests + 1))
+
+    def client(first: int) -> list[_Outcome]:
+        has_extra = first % traffic.extra_every == 0
+        return [request(n, has_extra, time.perf_counter()) for n in chain([first], later)]
+
+    with ThreadPoolExecutor(clients) as threads:
+        return list(chain.from_iterable(threads.map(client, range(1, clients + 1))))
 
 
 def _time(client: Client, body: dict[str, Any], due: float) -> Timing:

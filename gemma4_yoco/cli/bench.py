@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from enum import StrEnum
 from pathlib import Path
@@ -65,7 +66,9 @@ class ServerOptions:
     extra_body: Annotated[
         Any, typer.Option(help="Fields to add to requests.", parser=json.loads, metavar="JSON")
     ] = None
-    extra_every: Annotated[int, typer.Option(min=1, help="Add them to one request in so many.")] = 1
+    extra_every: Annotated[
+        int, typer.Option(min=1, help="Add them for one client, or else request, in so many.")
+    ] = 1
 
 
 def bench(
@@ -158,11 +161,18 @@ def _describe_traffic(report: dict[str, Any]) -> str:
         "{requests_per_second:.2f} requests/s, {tokens_per_second:.1f} output tokens/s, "
         "{cached_tokens} cached prompt tokens".format(**report),
     ]
-    for name in ("first token", "per token"):
-        if times := report[f"{name.replace(' ', '_')}_seconds"]:
-            ranks = "".join(f"  {rank} {seconds * 1e3:9.2f} ms" for rank, seconds in times.items())
-            lines.append(f"{name:<11}{ranks}")
+    lines += _describe_times(report)
+    for name, title in (("plain", "without"), ("extra", "with")):
+        if group := report.get(name):
+            lines += [f"{group['completed']} {title} the extra fields", *_describe_times(group)]
     return "\n".join(lines)
+
+
+def _describe_times(summary: dict[str, Any]) -> Iterator[str]:
+    for name in ("first token", "per token"):
+        if times := summary[f"{name.replace(' ', '_')}_seconds"]:
+            ranks = "".join(f"  {rank} {seconds * 1e3:9.2f} ms" for rank, seconds in times.items())
+            yield f"{name:<11}{ranks}"
 
 
 def _print(report: dict[str, Any]) -> None:

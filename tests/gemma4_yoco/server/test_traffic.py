@@ -1,6 +1,7 @@
 """`bench --url`."""
 
 import json
+import threading
 import time
 
 import pytest
@@ -40,17 +41,39 @@ def test_so_many_clients_never_overfill_a_queue_of_that_size(serve, capsys):
     assert report["first_token_seconds"]["p99"] < report["seconds"] / 2  # timed from its own start
 
 
-def test_one_request_in_so_many_has_the_extra_fields(server):
+def test_one_request_in_so_many_has_the_extra_fields(server, capsys):
     extra = ["--extra-body", '{"temperature": 1, "presence_penalty": 0.5}', "--extra-every", 3]
-    assert bench(server, "--requests", 6, "--clients", 1, *extra) == 0
+    assert bench(server, "--requests", 6, *extra) == 0
     sent = [(r.params.temperature, r.params.presence_penalty) for r in server.service.requests]
-    assert sent[1:] == [(0, 0), (0, 0), (1, 0.5)] * 2
+    assert sorted(sent[1:]) == [(0, 0)] * 4 + [(1, 0.5)] * 2
+    out = capsys.readouterr().out
+    assert "4 without the extra fields\nfirst token" in out and "2 with the" in out
+
+
+def test_one_client_in_so_many_has_the_extra_fields_and_is_timed_apart(serve, capsys):
+    server = serve()
+    submit, slow = server.service.submit, []
+
+    def submit_plain_ones_late(request):
+        if request.params.temperature:
+            return submit(request)
+        slow.append(threading.Timer(0.5, submit, [request]))
+        slow[-1].start()
+
+    server.service.submit = submit_plain_ones_late
+    extra = ["--extra-body", '{"temperature": 1}', "--extra-every", 3, "--json"]
+    assert bench(server, "--requests", 6, "--clients", 3, *extra) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["plain"]["completed"] == len(slow) == 6 - report["extra"]["completed"]
+    assert report["plain"]["first_token_seconds"]["p50"] >= 0.5
+    assert report["extra"]["completed"] > 2
 
 
 @pytest.mark.parametrize(
     "extra",
     [
         {"response_format": {"type": "json_object"}},
+        {"guided_json": {"type": "object"}},
         {
             "messages": [{"role": "user", "content": "Hi"}],
             "tools": [{"type": "function", "function": {"name": "now"}}],
@@ -82,6 +105,7 @@ def test_refused_requests_are_counted_and_fail_the_run(serve, capsys):
         (["--request-rate", 1, "--clients", 1], "not both"),
         (["--extra-body", "[]"], "a JSON object"),
         (["--extra-every", 2], "needs --extra-body"),
+        (["--extra-every", 3, "--clients", 2, "--extra-body", '{"n": 1}'], "over the 2 clients"),
         (["--page-size", 1], "--page-size has no effect"),
         (["--repeats", 1], "--repeats has no effect"),
         (["--url", "localhost"], "not a URL"),
