@@ -213,23 +213,25 @@ class Scheduler:
     def _next_in_line(self, prefilling: list[Sequence]) -> Iterator[Sequence]:
         """Waiting sequences whose turn it is, while the caller adds to `prefilling`.
 
-        They go in order, but for two cases. One client leaves an eighth of the slots to others. And
-        when long prompts fill the step, short ones may take half of it.
+        They go in order, but for two cases. When long prompts fill the step, short ones may take
+        half of it. And a client that holds a sixteenth of the slots goes last, and takes more only
+        while all clients together leave an eighth to sequences without a client.
         """
         budget = self._limits.max_batch_tokens - (len(self.running) - len(prefilling))
-        held, most = Counter(s.client for s in self.running), self._limits.max_num_seqs
-        most = max(most - max(most // 8, 1), 1)
+        held = Counter(s.client for s in self.running if s.client is not None)
+        slots = self._limits.max_num_seqs
+        unreserved, share = slots - max(slots // 8, 1) - held.total(), max(slots // 16, 1)
         longest = _longest_admissible(prefilling, budget)
-        for sequence in list(islice(self.waiting, _LOOKAHEAD)):
+        for sequence in _within_share_first(list(islice(self.waiting, _LOOKAHEAD)), held, share):
             if sequence.in_flight or sequence is self.refused:
                 return
-            if sequence.num_tokens <= longest and (
-                sequence.client is None or held[sequence.client] < most
-            ):
+            if sequence.num_tokens <= longest and (unreserved > 0 or held[sequence.client] < share):
                 yield sequence
                 if not self._slots or len(prefilling) == PREFILL_SEQS:
                     return
-                held[sequence.client] += sequence.slot >= 0
+                if sequence.client is not None and sequence.slot >= 0:
+                    held[sequence.client] += 1
+                    unreserved -= 1
                 longest = _longest_admissible(prefilling, budget)
 
     def _spare_pages(self) -> dict[str, int]:
@@ -349,6 +351,19 @@ def _next_media(sequence: Sequence) -> int:
     start = sequence.num_computed
     spans = sequence.media_in(start, start + 1)
     return min(spans[0].stop, sequence.prefill_to) - start if spans else 0
+
+
+def _within_share_first(
+    waiting: list[Sequence], held: Counter[Hashable], share: int
+) -> Iterator[Sequence]:
+    """Puts last those whose client holds `share` slots, while the caller adds to `held`."""
+    later = []
+    for sequence in waiting:
+        if held[sequence.client] < share:
+            yield sequence
+        else:
+            later.append(sequence)
+    yield from later
 
 
 def _longest_admissible(prefilling: list[Sequence], budget: int) -> int:

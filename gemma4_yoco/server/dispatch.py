@@ -158,7 +158,7 @@ class Ticket:
                 partial(self._post_token, index),
                 on_error=partial(dispatcher.post, self),
                 constraint=choice.constraint,
-                client=self,
+                client=self if len(choices) > 1 else None,
                 transfer=choice.transfer,
             )
             dispatcher.engine.submit(request)
@@ -189,6 +189,8 @@ class Ticket:
                     await before_waiting()
                 await self.arrived.wait()
             if isinstance(event := self.inbox.popleft(), BaseException):
+                if self._dispatcher.engine.failure is not None:  # which is in the log already
+                    self._dispatcher.check_health()
                 raise event
             index, token = event
             if (request := self._live.get(index)) is None:  # a stop string has ended it

@@ -444,6 +444,19 @@ def test_one_clients_choices_leave_slots_to_others():
     assert other in [output.sequence for output in scheduler.next_step().outputs]
 
 
+@pytest.mark.parametrize("clients", [2, 5])
+def test_several_clients_choices_together_leave_slots_to_others(clients):
+    scheduler, other = scheduler_of(32, 512), prompted([2])
+    scheduler.waiting.extend(prompted([1], 4, client=n // 128) for n in range(128 * clients))
+    for _ in range(3):
+        scheduler.next_step()
+    scheduler.waiting.append(other)
+    for _ in range(7):  # time for a few of the choices, and far too little for all
+        scheduler.next_step()
+    assert other.num_computed == 1
+    assert Counter(sequence.client for sequence in scheduler.running)[1] == 2
+
+
 @pytest.mark.parametrize(("common", "own", "cached"), [(200, 30, 192), (40, 0, 32), (40, 200, 0)])
 def test_prompts_that_arrive_together_compute_a_long_common_prefix_once(common, own, cached):
     scheduler = scheduler_of(8, 8192)
