@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import os
 import signal
 import socket
@@ -26,7 +27,9 @@ _LAST_WORD_SECONDS = 2  # for aborted replies to be sent, once the drain's time 
 # A thread's stack takes memory only as far as it is used.
 _STACK_BYTES = 256 * 2**20
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, or a close could race a request
+_UNSENT_BYTES = 2**15  # of a reply, in the kernel
 STALL_SECONDS = 60.0
+_STALL_CHECKS = 30  # in that time
 LISTENING = "Listening on "
 
 
@@ -35,9 +38,19 @@ class _Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
 
     _check: asyncio.TimerHandle | None = None
 
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        """Keeps what is unsent in the transport's buffer, where its progress can be seen.
+
+        The kernel would take megabytes, and ask for more only when a third of them had been read.
+        """
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(0)
+        if option := getattr(socket, "TCP_NOTSENT_LOWAT", None):
+            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, option, _UNSENT_BYTES)
+
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._check_later()
+        self._drop_if_stalled()
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -47,13 +60,13 @@ class _Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
         super().connection_lost(error)
         self._cancel_check()
 
-    def _check_later(self) -> None:
-        unsent = self.transport.get_write_buffer_size()
-        self._check = self.loop.call_later(STALL_SECONDS, self._drop_if_stalled, unsent)
-
-    def _drop_if_stalled(self, unsent_before: int) -> None:
-        if self.transport.get_write_buffer_size() < unsent_before:
-            self._check_later()
+    def _drop_if_stalled(self, unsent_before: float = math.inf, deadline: float = 0) -> None:
+        unsent, now = self.transport.get_write_buffer_size(), self.loop.time()
+        if unsent < unsent_before:
+            deadline = now + STALL_SECONDS
+        if now < deadline:
+            wait = STALL_SECONDS / _STALL_CHECKS
+            self._check = self.loop.call_later(wait, self._drop_if_stalled, unsent, deadline)
         else:
             self.transport.abort()
 

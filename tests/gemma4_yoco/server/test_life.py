@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import openai
@@ -59,11 +60,12 @@ def test_a_client_that_leaves_frees_its_place(serve, streamed):
     assert not server.service.live and server.metric("held") == 0
 
 
-def not_reading(server, streamed):
-    """A client whose reply is far larger than the buffers on its way."""
+def not_reading(server, streamed, tokens=999, send_buffer=4096):
+    """A client whose reply is larger than the buffers on its way."""
     server.service.script = "a" * 1000
-    server.server.servers[0].sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-    body = json.dumps({"prompt": "a", "n": 8, "max_tokens": 999, "logprobs": 3, "stream": streamed})
+    server.server.servers[0].sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, send_buffer)
+    fields = {"prompt": "a", "n": 8, "max_tokens": tokens, "logprobs": 3, "stream": streamed}
+    body = json.dumps(fields)
     client = socket.socket()
     client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     client.connect(("127.0.0.1", server.port))
@@ -92,6 +94,26 @@ def test_a_client_that_stops_reading_is_dropped(serve, streamed, monkeypatch, ca
         eventually(lambda: not (state.connections or state.tasks))
     assert server.metric(f'requests_total{{status="{499 if streamed else 200}"}}') == 1
     assert not caplog.records
+
+
+def test_a_client_that_leaves_a_little_unread_is_dropped_too(serve, monkeypatch):
+    monkeypatch.setattr(run, "STALL_SECONDS", 0.2)
+    server = serve()
+    eventually(lambda: server.server.started)
+    with not_reading(server, streamed=False, tokens=50):
+        eventually(lambda: not server.server.server_state.connections)
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_NOTSENT_LOWAT"), reason="the kernel hides progress")
+def test_a_client_that_reads_slowly_is_kept(serve, monkeypatch):
+    monkeypatch.setattr(run, "STALL_SECONDS", 0.5)
+    server = serve()
+    eventually(lambda: server.server.started)
+    with not_reading(server, streamed=True, send_buffer=2**20) as client:
+        for _ in range(60):
+            client.recv(4096, socket.MSG_WAITALL)
+            time.sleep(0.025)
+        assert server.server.server_state.connections
 
 
 def test_a_client_that_leaves_half_way_through_its_body_is_no_fault(serve, caplog):
@@ -127,6 +149,16 @@ def test_a_failed_engine_is_unhealthy_and_stops_the_server(serve):
     with pytest.raises(Exception, match="engine has failed"):
         server.server.config.app.state.dispatcher.check_health()
     eventually(lambda: not server.server.servers[0].is_serving())
+
+
+def test_a_failed_engines_requests_get_503_and_log_nothing_more(serve, caplog):
+    server = serve()
+    server.service.hold()
+    connection = held(server)
+    server.service.failure = RuntimeError()
+    server.service.requests[0].on_error(server.service.failure)
+    assert connection.getresponse().status == 503 and not caplog.records
+    connection.close()
 
 
 def test_the_key_guards_all_but_health(serve):
