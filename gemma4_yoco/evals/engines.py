@@ -1,9 +1,10 @@
 """One checkpoint under several settings, which share its weights."""
 
+from copy import copy
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 
@@ -13,6 +14,8 @@ from gemma4_yoco.engine.config import EngineArgs, resolve
 from gemma4_yoco.engine.inputs import InputProcessor
 from gemma4_yoco.errors import CheckpointError, PromptError
 from gemma4_yoco.llm import LLM
+from gemma4_yoco.models.registry import packed_specs
+from gemma4_yoco.models.weight_formats import FP8Format
 from gemma4_yoco.text import Tokenizer
 
 
@@ -67,6 +70,23 @@ class Engines:
         first = arguments["model"] = LLM.of(config, self.inputs)
         others = [LLM(**arguments | asdict(each)) for each in settings[1:]]
         return dict(zip(settings, [first, *others], strict=True))
+
+    @property
+    def rounds_to_fp8(self) -> bool:
+        """Whether activations, or keys and values, are rounded to FP8."""
+        rounded = {"all", self.dtype.name} & self._fp8_activations()
+        return bool(rounded) or self.config.geometry.kv_dtype is not None
+
+    def unrounded(self) -> Self:
+        """The same weights, with engines that round nothing to FP8 in float32."""
+        twin, has_w8a8 = copy(self), "all" in self._fp8_activations()
+        twin.arguments = self.arguments | {"kv_dtype": None}
+        twin.arguments |= {"quantization": "fp8"} if has_w8a8 else {}
+        return twin
+
+    def _fp8_activations(self) -> set[str]:
+        formats = (spec.format for spec in packed_specs(self.config.model))
+        return {own.activations for own in formats if isinstance(own, FP8Format)}
 
     def provenance(self) -> dict[str, Any]:
         """What else decides the results, for the record."""

@@ -44,10 +44,9 @@ def run(
     say(f"Running the baseline: {name}")
     traces = baseline(engines, dtype, ids, steps)
     gc.collect()  # its weights must go before the next come
-    if tolerance is None and dtype != "float32":
+    if tolerance is None and (dtype != "float32" or engines.rounds_to_fp8):
         say("Running it in float32, to measure its rounding error (--tolerance skips this)")
-        exact = baseline(engines, "float32", ids, steps, [trace.tokens for trace in traces])
-        tolerances = rounding_tolerances(traces, exact)
+        tolerances = _measured_tolerances(engines, baseline, ids, traces)
         gc.collect()
     else:
         tolerances = [FLOAT32_TOLERANCE if tolerance is None else tolerance] * len(ids)
@@ -75,6 +74,18 @@ def run(
         "inconclusive": findings.count("inconclusive"),
         "results": results,
     }
+
+
+def _measured_tolerances(
+    engines: Engines, baseline: baselines.Baseline, prompts: list[Prompt], traces: list[Trace]
+) -> list[float]:
+    """Transformers rounds nothing to FP8, so for that the plain engine is held to itself."""
+    along = prompts, len(traces[0].tokens), [trace.tokens for trace in traces]
+    if engines.rounds_to_fp8 and baseline is not baselines.plain_engine:
+        baseline = baselines.plain_engine
+        traces = baseline(engines, engines.dtype.name, *along)
+        gc.collect()
+    return rounding_tolerances(traces, baseline(engines.unrounded(), "float32", *along))
 
 
 def check(

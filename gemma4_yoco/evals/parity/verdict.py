@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
 
 
 def rounding_tolerances(rounded: list[Trace], exact: list[Trace]) -> list[float]:
-    """For each prompt, from the baseline's own error in bfloat16 against itself in float32."""
+    """For each prompt, from the baseline's own error against itself in plain float32."""
     errors = [np.abs(a.logprobs - b.logprobs).max() for a, b in zip(rounded, exact, strict=True)]
     if not np.isfinite(errors).all():
         raise CheckpointError("the baseline itself gives NaN or infinity; check the weights")

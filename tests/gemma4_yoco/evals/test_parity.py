@@ -42,6 +42,22 @@ def test_sound_settings_pass(run, prompts):
     ] * 4
 
 
+@pytest.mark.parametrize(
+    "rounding", ["--quantization=fp8-w8a8", pytest.param("--kv-dtype=fp8", marks=pytest.mark.slow)]
+)
+def test_rounding_to_fp8_is_no_fault_against_a_peer_that_has_none(
+    run, prompts, rounding, monkeypatch
+):
+    def peer(engines, *args):
+        return baselines.plain_engine(engines.unrounded(), *args)
+
+    monkeypatch.setattr(baselines, "transformers", peer)
+    one_setting = "--kv-layout=layer-major", "--no-fast-prefill", "--attention=reference"
+    result = run("parity", *prompts, *one_setting, rounding, "--against=transformers", "--json")
+    assert result.status == 0
+    assert all(r["max_logprob_difference"] > FLOAT32_TOLERANCE for r in result.report["results"])
+
+
 def test_transformers_can_be_the_baseline(run, prompts):
     pytest.importorskip("torch")
     pytest.importorskip("transformers")
