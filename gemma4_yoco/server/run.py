@@ -9,7 +9,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import uvicorn
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
@@ -45,8 +45,9 @@ class _Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
         """
         super().connection_made(transport)
         transport.set_write_buffer_limits(0)
-        if option := getattr(socket, "TCP_NOTSENT_LOWAT", None):
-            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, option, _UNSENT_BYTES)
+        with suppress(AttributeError, OSError):  # some systems and sandboxes lack the option
+            own = transport.get_extra_info("socket")
+            own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
     def pause_writing(self) -> None:
         super().pause_writing()

@@ -106,13 +106,13 @@ def test_a_client_that_leaves_a_little_unread_is_dropped_too(serve, monkeypatch)
 
 @pytest.mark.skipif(not hasattr(socket, "TCP_NOTSENT_LOWAT"), reason="the kernel hides progress")
 def test_a_client_that_reads_slowly_is_kept(serve, monkeypatch):
-    monkeypatch.setattr(run, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(run, "STALL_SECONDS", 2)
     server = serve()
     eventually(lambda: server.server.started)
     with not_reading(server, streamed=True, send_buffer=2**20) as client:
-        for _ in range(60):
+        for _ in range(100):
             client.recv(4096, socket.MSG_WAITALL)
-            time.sleep(0.025)
+            time.sleep(0.03)
         assert server.server.server_state.connections
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from gemma4_yoco.bench.latency import Timing, summarise
 from gemma4_yoco.cli import main
+from tests.gemma4_yoco.server.scripted import eventually
 
 
 def bench(server, *flags, model="scripted"):
@@ -52,21 +53,24 @@ def test_one_request_in_so_many_has_the_extra_fields(server, capsys):
 
 def test_one_client_in_so_many_has_the_extra_fields_and_is_timed_apart(serve, capsys):
     server = serve()
-    submit, slow = server.service.submit, []
+    submit = server.service.submit
+
+    def submit_after_the_others(request):
+        eventually(lambda: len(server.service.requests) >= 5)  # one is sent before the timing
+        time.sleep(0.2)
+        submit(request)
 
     def submit_plain_ones_late(request):
         if request.params.temperature:
             return submit(request)
-        slow.append(threading.Timer(0.5, submit, [request]))
-        slow[-1].start()
+        threading.Thread(target=submit_after_the_others, args=[request]).start()
 
     server.service.submit = submit_plain_ones_late
     extra = ["--extra-body", '{"temperature": 1}', "--extra-every", 3, "--json"]
     assert bench(server, "--requests", 6, "--clients", 3, *extra) == 0
     report = json.loads(capsys.readouterr().out)
-    assert report["plain"]["completed"] == len(slow) == 6 - report["extra"]["completed"]
-    assert report["plain"]["first_token_seconds"]["p50"] >= 0.5
-    assert report["extra"]["completed"] > 2
+    assert (report["plain"]["completed"], report["extra"]["completed"]) == (2, 4)
+    assert report["plain"]["first_token_seconds"]["p50"] >= 0.2
 
 
 @pytest.mark.parametrize(
