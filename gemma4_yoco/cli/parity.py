@@ -38,7 +38,7 @@ def parity(
         typer.Option(
             min=0,
             help="The largest log-probability difference that is no fault.",
-            show_default="0.002 in float32, measured in bfloat16 and FP8",
+            show_default="0.002 in float32, measured in bfloat16",
         ),
     ] = None,
     as_json: JsonFlag = False,
