@@ -42,8 +42,13 @@ class Traffic:
             raise SettingError(f"the extra body must be a JSON object, not {self.extra_body!r}")
         if self.extra_every > 1 and not self.extra_body:
             raise SettingError("--extra-every needs --extra-body")
-        if self.extra_every > (most := min(self.clients or self.requests, self.requests)):
-            raise SettingError(f"--extra-every is over the {most} clients or requests")
+        if self.extra_every > self.senders:
+            raise SettingError(f"--extra-every is over the {self.senders} clients or requests")
+
+    @property
+    def senders(self) -> int:
+        """The most requests that can be open at once."""
+        return min(self.clients or self.requests, self.requests)
 
 
 def drive(client: Client, model: str, traffic: Traffic) -> dict[str, Any]:
@@ -97,7 +102,7 @@ def _at_rate(request: _Request, traffic: Traffic) -> list[_Outcome]:
 
 def _by_clients(request: _Request, traffic: Traffic) -> list[_Outcome]:
     """A client keeps to one kind of request, so the mix holds however soon either kind ends."""
-    clients = min(traffic.clients or 1, traffic.requests)
+    clients = traffic.senders
     later = iter(range(clients + 1, traffic.requests + 1))
 
     def client(first: int) -> list[_Outcome]:

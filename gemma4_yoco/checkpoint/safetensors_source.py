@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Array, Float32
 
 from gemma4_yoco.checkpoint.inventory import (
     EMBEDDING,
@@ -30,6 +29,7 @@ from gemma4_yoco.checkpoint.inventory import (
 )
 from gemma4_yoco.checkpoint.safetensors_files import DTYPES, Tensor, read_box
 from gemma4_yoco.checkpoint.schemes import Scheme, Schemes
+from gemma4_yoco.checkpoint.stream import read_repacked
 from gemma4_yoco.errors import CheckpointError
 from gemma4_yoco.models.config import ModelConfig, StoredFormats
 from gemma4_yoco.models.weight_spec import Part, WeightSpec
@@ -145,17 +145,17 @@ def plain_towers(
     specs = [WeightSpec.tensor(n, x.rows, x.inputs, std=0.0) for n, x in layouts.items()]
     stored_as = {own: _wanted(layout) for own, layout in layouts.items()}
     found = match_tensors(name, config, specs, tensors.values(), stored_as)
-    source, parts = SafetensorsSource(found, layouts), {}
-    for (part,) in (spec.parts for spec in specs):
-        scale = tensors[f"{part.name}_scale"]
-        parts[Tensor(scale.file, scale.name.removesuffix("_scale"), "F32", part.shape)] = part
+    source, packed = SafetensorsSource(found, layouts), {}
+    for own, spec in zip(layouts, specs, strict=True):
+        scale = tensors[f"{own}_scale"]
+        packed[Tensor(scale.file, scale.name.removesuffix("_scale"), "F32", spec.shape)] = spec
 
     def read(tensor: Tensor) -> np.ndarray:
-        if tensor not in parts:
+        if tensor not in packed:
             return read_box(tensor)
-        return np.asarray(_dequantize(source.read_levels([parts[tensor]])))
+        return np.asarray(read_repacked(source.read_levels, packed[tensor], np.dtype("float32")))
 
-    return [*parts, *(x for own, x in tensors.items() if own not in found)], read
+    return [*packed, *(x for own, x in tensors.items() if own not in found)], read
 
 
 def expected_formats(
@@ -268,8 +268,3 @@ def _unpack(stored: Levels) -> Levels:
     if stored.element.startswith("int"):
         codes -= np.uint8(2 ** (bits - 1))
     return replace(stored, levels=codes.view(jnp.int8))
-
-
-@jax.jit
-def _dequantize(levels: Partial) -> Float32[Array, "rows inputs"]:
-    return levels().dequantize(jnp.float32)

@@ -220,18 +220,18 @@ class Scheduler:
         budget = self._limits.max_batch_tokens - (len(self.running) - len(prefilling))
         held = Counter(s.client for s in self.running if s.client is not None)
         slots = self._limits.max_num_seqs
-        unreserved, share = slots - max(slots // 8, 1) - held.total(), max(slots // 16, 1)
+        most, share = slots - max(slots // 8, 1), max(slots // 16, 1)
         longest = _longest_admissible(prefilling, budget)
         for sequence in _within_share_first(list(islice(self.waiting, _LOOKAHEAD)), held, share):
             if sequence.in_flight or sequence is self.refused:
                 return
-            if sequence.num_tokens <= longest and (unreserved > 0 or held[sequence.client] < share):
+            has_turn = held[sequence.client] < share or held.total() < most
+            if has_turn and sequence.num_tokens <= longest:
                 yield sequence
                 if not self._slots or len(prefilling) == PREFILL_SEQS:
                     return
                 if sequence.client is not None and sequence.slot >= 0:
                     held[sequence.client] += 1
-                    unreserved -= 1
                 longest = _longest_admissible(prefilling, budget)
 
     def _spare_pages(self) -> dict[str, int]:

@@ -9,12 +9,11 @@ import argparse
 import math
 import os
 import re
-import statistics
 import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -153,6 +152,8 @@ def filler(shape: tuple[int, ...], dtype: Any) -> Callable[[], Any]:
 def seconds_of(compiled: Any, model: Any, cache: Any, steps: int) -> float:
     import jax
 
+    from gemma4_yoco.bench.timing import interleaved_medians
+
     def lap(count: int) -> float:
         nonlocal cache
         start = time.perf_counter()
@@ -160,14 +161,14 @@ def seconds_of(compiled: Any, model: Any, cache: Any, steps: int) -> float:
         seconds = time.perf_counter() - start
         if not math.isfinite(jax.device_get(logits).sum()):
             raise RuntimeError("the logits are not finite")
-        time.sleep(min(2 * seconds, 0.1))  # for a GPU at its power limit
         return seconds
 
-    lap(1), lap(1)
-    one = statistics.median(lap(1) for _ in range(3))
-    if steps == 1:
-        return one
-    return (statistics.median(lap(steps) for _ in range(3)) - one) / (steps - 1)
+    def median(count: int, laps: int) -> float:
+        return interleaved_medians({count: partial(lap, count)}, laps, rest=True)[count]
+
+    median(1, laps=2)  # to warm up
+    one = median(1, laps=3)
+    return one if steps == 1 else (median(steps, laps=3) - one) / (steps - 1)
 
 
 def _serve(job: Any, args: argparse.Namespace, parent: Connection) -> None:
