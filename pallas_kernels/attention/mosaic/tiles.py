@@ -110,12 +110,13 @@ class Queries(NamedTuple):
             interior &= lead + rows <= window
 
         def masked() -> Array:
-            row = iota(scores.shape, 0)
-            age = row - iota(scores.shape, 1) + lead
-            visible = (row >= self.start - top) & (row < self.stop - top)
-            visible &= age >= (0 if self.lookahead is None else -self._ahead(top, scores.shape))
+            row, column = iota(scores.shape, 0), iota(scores.shape, 1)
+            own = row + lead  # the column of its own key
+            last = own if self.lookahead is None else own + self._ahead(top, scores.shape)
+            is_ours = (row >= self.start - top) & (row < self.stop - top)
+            visible = column <= jnp.where(is_ours, last, -1)
             if window is not None:
-                visible &= age < window
+                visible &= column > own - window
             return jnp.where(visible, scores, -jnp.inf)
 
         return lax.cond(interior, lambda: scores, masked)
