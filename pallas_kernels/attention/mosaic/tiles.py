@@ -6,7 +6,7 @@ outputs always move as whole, aligned tiles.
 
 Two warpgroups compute. Up to head size 256, each has 64 of the tile's 128 tokens. At head size 512
 an accumulator would not fit in one warpgroup's registers, so the tile is 64 tokens, and each takes
-256 channels of Q, K, V and the output.
+256 channels of the output.
 """
 
 import math

@@ -1,16 +1,18 @@
 """Attention for many queries a sequence, in the tiles that `mosaic/tiles.py` describes.
 
 Warpgroup 2 loads keys and values into the ring, and warpgroups 0 and 1 compute. At head size 512
-they add their halves of the scores through shared memory, so no matmul is computed twice.
+they have the same queries, so the first alone weighs the keys, and relays that to the second.
 """
 
 from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from kv_layout import Pool
@@ -20,11 +22,35 @@ from pallas_kernels.attention.sm90.ring import BLOCK, Keys, Pieces, Ring
 from pallas_kernels.attention.sm90.tuning import Buffers
 from pallas_kernels.attention.spans import Spans
 from pallas_kernels.mosaic import common, hopper
-from pallas_kernels.mosaic.common import SWIZZLE_ROWS, SWIZZLED, Ref, div, rem
+from pallas_kernels.mosaic.common import SWIZZLE_ROWS, SWIZZLED, WGMMA, Ref, div, rem
 
 type State = tuple[Float[Array, "rows width"], Softmax]
+type Weighed = tuple[Softmax, Ref, Float[Array, " rows"]]  # as `Softmax.add` gives
 
 _SCORES = (ROWS, BLOCK)
+
+
+class Relay(NamedTuple):
+    """Shared memory for what weighing a block gives. Steps use two of each buffer in turn."""
+
+    weights: Ref
+    columns: Ref  # the softmax's two, and the decay
+
+    @classmethod
+    def scratch(cls, dtype: DTypeLike) -> Self:
+        weights = plgpu.SMEM((2, *_SCORES), dtype, transforms=SWIZZLED)
+        return cls(weights, plgpu.SMEM((2, 3, ROWS), jnp.float32))
+
+    def store(self, step: Array, softmax: Softmax, weights: Array, decay: Array) -> None:
+        self.weights[rem(step, 2)] = weights
+        for i, column in enumerate((*softmax, decay)):
+            common.store_small(self.columns.at[rem(step, 2), i], column)
+        plgpu.commit_smem()
+
+    def load(self, step: Array) -> Weighed:
+        refs = (self.columns.at[rem(step, 2), i] for i in range(3))
+        *softmax, decay = (plgpu.load(r, layout=WGMMA.reduce(1), optimized=False) for r in refs)
+        return Softmax(*softmax), self.weights.at[rem(step, 2)], decay
 
 
 def attend(
@@ -37,8 +63,7 @@ def attend(
 ) -> Float[Array, "tokens heads dim"]:
     tiling = Tiling(*q.shape)
     (tokens, heads, dim), by_channel, width = tiling, tiling.by_channel, tiling.width
-    # FP8 needs that shared memory for its stages, so there each computes whole scores.
-    exchanges = by_channel and pool.scales is None
+    relays = by_channel and pool.scales is None  # FP8's stages leave no room, so there both weigh
 
     def prefill_attention(
         q_ref: Ref,
@@ -52,7 +77,7 @@ def attend(
         q_smem: Ref,
         q_landed: Ref,
         ring: Ring,
-        halves: Ref | None,
+        relay: Relay | None,
         meeting: Ref,
     ) -> None:
         wg = lax.axis_index("wg")
@@ -92,33 +117,34 @@ def attend(
                 plgpu.barrier_arrive(meeting)
                 plgpu.barrier_wait(meeting)
 
-            def score(step: Array) -> Float[Array, "rows keys"]:
+            def weigh(step: Array, queries: Queries, block: Array, softmax: Softmax) -> Weighed:
                 k = ring.acquire(2 * step)
-                whole = by_channel and not exchanges
-                parts = ((0, 0), (1, width)) if whole else ((wg, left),)
 
                 def accumulate(acc: Ref) -> Array:
-                    for part, channel in parts:
+                    for part, channel in ((0, 0), (1, width)) if by_channel else ((wg, 0),):
                         channels = k.at[:, pl.ds(channel, width)]
                         plgpu.wgmma(acc, q_smem.at[part], channels.transpose((1, 0)))
                     return acc[...]
 
                 scores = pl.run_scoped(accumulate, plgpu.ACC(_SCORES, jnp.float32))
                 ring.release(2 * step)
-                if halves is not None:
-                    # Each writes the buffer that it read last, so one barrier is enough.
-                    ours = rem(step + wg, 2)
-                    halves[ours] = scores
-                    meet()
-                    scores += plgpu.load(halves.at[1 - ours], layout=plgpu.Layout.WGMMA)
-                return scores
+                scores = queries.mask(scores * queries.scale, top, block * BLOCK)
+                softmax, weights, decay = softmax.add(scores)
+                return softmax, weights.astype(q.dtype), decay
+
+            def weigh_once(step: Array, *rest: Any) -> Weighed:
+                assert relay is not None
+                pl.when(wg == 0)(lambda: relay.store(step, *weigh(step, *rest)))
+                pl.when(wg == 1)(lambda: ring.skip(2 * step))
+                meet()
+                return relay.load(step)
 
             def add_block(
                 step: Array, queries: Queries, keys: Keys, block: Array, state: State
             ) -> State:
-                scores = queries.mask(score(step) * queries.scale, top, block * BLOCK)
-                softmax, weights, decay = state[1].add(scores)
-                out, weights = scale_rows(state[0], decay), weights.astype(q.dtype)
+                how = weigh_once if relays else weigh
+                softmax, weights, decay = how(step, queries, block, state[1])
+                out = scale_rows(state[0], decay)
 
                 v = ring.acquire(2 * step + 1)
 
@@ -133,12 +159,11 @@ def attend(
 
             plgpu.copy_gmem_to_smem(q_ref.at[place], q_smem.at[wg], q_landed)
             plgpu.barrier_wait(q_landed)
-            layout = plgpu.Layout.WGMMA
-            zeros = plgpu.layout_cast(jnp.zeros((ROWS, width), jnp.float32), layout)
-            _, (out, softmax) = for_each_block(add_block, (zeros, Softmax.empty(ROWS, layout)))
+            zeros = plgpu.layout_cast(jnp.zeros((ROWS, width), jnp.float32), WGMMA)
+            _, (out, softmax) = for_each_block(add_block, (zeros, Softmax.empty(ROWS)))
             out = scale_rows(out, 1 / softmax.divisor(None if sinks is None else sinks[head]))
 
-            if by_channel and not exchanges:
+            if by_channel and not relays:
                 meet()  # the other may still be reading this half of the queries
             q_smem[wg] = out.astype(q.dtype)
             plgpu.commit_smem()
@@ -148,7 +173,6 @@ def attend(
     # Beyond the last token, TMA reads zeros and writes nothing. So a model's queries need no copy.
     padding = max(ROWS - tokens, -tokens % SWIZZLE_ROWS)
     flat = jnp.pad(q.reshape(tokens, -1), ((0, padding), (0, 0)))
-    halves = plgpu.SMEM((2, *_SCORES), jnp.float32, transforms=common.swizzled(jnp.float32))
     out = common.kernel(
         prefill_attention,
         grid={"block": tiling.tiles * heads},
@@ -157,7 +181,7 @@ def attend(
             "q_smem": plgpu.SMEM((2, ROWS, width), q.dtype, transforms=SWIZZLED),
             "q_landed": plgpu.Barrier(num_arrivals=2),
             "ring": buffers.ring(pool, readers=2),
-            "halves": halves if exchanges else None,
+            "relay": Relay.scratch(q.dtype) if relays else None,
             "meeting": plgpu.Barrier(num_arrivals=2),
         },
         num_threads=3,

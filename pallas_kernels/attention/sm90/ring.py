@@ -121,6 +121,11 @@ class Ring:
     def release(self, item: Array) -> None:
         plgpu.barrier_arrive(self.freed.at[rem(item, self.slots)])
 
+    def skip(self, item: Array) -> None:
+        """For a reader that does not need this item, and must still keep in step."""
+        self.acquire(item)
+        self.release(item)
+
     def await_free(self, item: Array) -> None:
         freed = self.freed.at[rem(item, self.slots)]
         pl.when(item >= self.slots)(partial(plgpu.barrier_wait, freed))
