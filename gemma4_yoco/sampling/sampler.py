@@ -95,11 +95,13 @@ def sample(
             cutoffs = jax.vmap(_cutoff_in_shortlist)(best, best, sampling)
             return each_row(best, ids, cutoffs, sampling, positions)
 
-        def from_all() -> Int32[Array, " seqs"]:
-            return each_row(own, None, _cutoffs(own, best, sampling), sampling, positions)
+        def from_all(search: bool) -> Int32[Array, " seqs"]:
+            return each_row(own, None, _cutoffs(own, best, sampling, search), sampling, positions)
 
         each_row = jax.vmap(partial(_draw, logits.shape[1]))
-        return lax.cond(in_list, from_list, from_all)
+        # One switch, since branches inside these would hang a CUDA graph that has parallel paths.
+        ways = from_list, partial(from_all, search=False), partial(from_all, search=True)
+        return lax.switch(jnp.where(in_list, 0, 1 + _needs_search(sampling).any()), ways)
 
     draws = sampling.temperature.any() | (process[0] if process else False)
     return lax.cond(draws, draw, lambda: greedy(allowed(logits)))
@@ -144,6 +146,11 @@ def _has_small_top_k(sampling: Sampling) -> Bool[Array, "*seqs"]:
     return (sampling.top_k > 0) & (sampling.top_k <= _SHORTLIST)
 
 
+def _needs_search(sampling: Sampling) -> Bool[Array, "*seqs"]:
+    filtered = ~_is_greedy(sampling) & ((sampling.top_k > 0) | (sampling.top_p < 1))
+    return filtered & ~_has_small_top_k(sampling)
+
+
 def _kth(best: Float32[Array, " shortlist"], row: Sampling) -> Float32[Array, ""]:
     return best[jnp.clip(row.top_k, 1, len(best)) - 1]
 
@@ -167,26 +174,16 @@ def _scaled(logits: Float32[Array, " n"], highest: Array, row: Sampling) -> Floa
 
 
 def _cutoffs(
-    logits: Logits, best: Float32[Array, "seqs shortlist"], sampling: Sampling
+    logits: Logits, best: Float32[Array, "seqs shortlist"], sampling: Sampling, search: bool
 ) -> UInt32[Array, " seqs"]:
     """The `_ordered_bits` of each row's lowest logit that passes top-k and then top-p.
 
     Tokens with equal logits pass or fail together. A row's own settings choose its method.
+    Without `search`, no row may need one.
     """
-    filtered = ~_is_greedy(sampling) & ((sampling.top_k > 0) | (sampling.top_p < 1))
-    short = _has_small_top_k(sampling)
-    none = jnp.zeros(len(logits), jnp.uint32)
-
-    def where(rows: Bool[Array, " seqs"], method: Callable[[], Array]) -> UInt32[Array, " seqs"]:
-        return jnp.where(rows, lax.cond(rows.any(), method, lambda: none), none)
-
-    def listed() -> UInt32[Array, " seqs"]:
-        return jax.vmap(_cutoff_in_shortlist)(logits, best, sampling)
-
-    def searched() -> UInt32[Array, " seqs"]:
-        return jax.vmap(_cutoff_by_search)(logits, sampling)
-
-    return where(filtered & short, listed) | where(filtered & ~short, searched)
+    listed = jax.vmap(_cutoff_in_shortlist)(logits, best, sampling)
+    searched = jax.vmap(_cutoff_by_search)(logits, sampling) if search else jnp.uint32(0)
+    return jnp.where(_has_small_top_k(sampling), listed, searched)
 
 
 def _cutoff_in_shortlist(

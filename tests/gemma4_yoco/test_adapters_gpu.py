@@ -47,7 +47,12 @@ def test_a_mixed_batch_and_then_one_row_agree_with_merged_weights(tmp_path, monk
     names, prompt = ["a", None, "b"], np.random.default_rng(0).integers(512, size=PROMPT)
     params = SamplingParams(max_tokens=9, temperature=1, seed=0, ignore_eos=True, logprobs=0)
     llm = LLM(BASE, **SETTINGS, lora_modules=modules)
-    each = [params, params, replace(params, max_tokens=33)]  # the last goes on alone
+    # The last goes on alone. The others end in turn, so each of the sampler's branches runs.
+    each = [
+        replace(params, top_k=0, top_p=0.9),
+        replace(params, max_tokens=25, top_k=0, top_p=1),
+        replace(params, max_tokens=49, top_k=64),
+    ]
     completions = llm.generate([prompt] * 3, each, lora=names)
 
     rows = [c.prompt_token_ids + c.token_ids for c in completions]

@@ -20,6 +20,15 @@ LENGTHS = (1700, 513, 40)
 STEPS = 4
 SETTINGS = {"dtype": "bfloat16", "attention": "mosaic", "max_batch_tokens": 1024}
 SETTINGS |= {"max_model_len": 2048, "max_num_seqs": 4}
+EVERY_WAY_TO_DRAW = [  # each takes other branches of the CUDA graph
+    SamplingParams(max_tokens=200, seed=0, ignore_eos=True, **{"logprobs": 0, "top_p": 1} | own)
+    for own in (
+        {"temperature": 0},
+        {"temperature": 1, "top_k": 64},
+        {"temperature": 1, "top_k": 0},
+        {"temperature": 1, "top_k": 0, "top_p": 0.9, "presence_penalty": 1, "logprobs": 5},
+    )
+]
 
 
 def centred(logits):
@@ -190,16 +199,16 @@ def test_chained_kernels_give_the_same_bits_as_kernels_that_take_turns(
     shared = {"num_kv_shared_layers": 5} if "E2B" in preset else {}
     shorten(preset, 10 if shared else 2 if "oss" in preset else 6, monkeypatch, **shared)
     prompts = [list(range(5 + n, 15)) for n in range(batch)]
-    params = SamplingParams(max_tokens=300, temperature=1, seed=0, ignore_eos=True, logprobs=0)
     settings = SETTINGS | formats | {"max_batch_tokens": 64}
     launched, steps = [], launch._steps
     monkeypatch.setattr(launch, "_steps", lambda plan: launched.append(steps(plan)) or steps(plan))
 
     llm = LLM(f"random:{preset}", **settings)
-    chained = result_of(llm.generate(prompts, params))
+    chained = [result_of(llm.generate(prompts, params)) for params in EVERY_WAY_TO_DRAW]
     assert max(map(len, launched)) > 20
     launched.clear()
     monkeypatch.setenv("GEMMA4_YOCO_CHAINS", "0")
     settings.pop("quantization", None)
-    assert result_of(LLM(llm, **settings).generate(prompts, params)) == chained
+    plain = LLM(llm, **settings)
+    assert [result_of(plain.generate(prompts, params)) for params in EVERY_WAY_TO_DRAW] == chained
     assert not launched

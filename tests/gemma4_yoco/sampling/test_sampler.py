@@ -3,6 +3,7 @@ import re
 import jax
 import numpy as np
 import pytest
+from jax.extend.core import jaxprs_in_params
 
 from gemma4_yoco.sampling.params import SamplingParams
 from gemma4_yoco.sampling.sampler import Sampling, _cutoffs, _ordered_bits, sample, top_k
@@ -60,7 +61,7 @@ def test_the_cutoffs_keep_exactly_what_sorting_keeps():
     ]
     sampling = Sampling.of(rows, len(rows))
     odds = np.exp((logits - logits.max(axis=1, keepdims=True)) / sampling.temperature[:, None])
-    cutoffs = jax.jit(lambda x: _cutoffs(x, top_k(x, 64)[0], sampling))(logits)
+    cutoffs = jax.jit(lambda x: _cutoffs(x, top_k(x, 64)[0], sampling, search=True))(logits)
     kept = _ordered_bits(logits) >= cutoffs[:, None]
     kept &= np.isfinite(logits) & (odds >= sampling.min_p[:, None])
     expected = [distribution(row, p) > 0 for row, p in zip(logits, rows, strict=True)]
@@ -153,3 +154,20 @@ def test_top_logprobs_are_those_of_a_full_sort(vocab, k):
     expected = np.argsort(-values, kind="stable")[:, :k]
     np.testing.assert_array_equal(ids, expected)
     np.testing.assert_array_equal(top, np.take_along_axis(values, expected, axis=1))
+
+
+def test_branches_nest_two_deep_at_most(logits):
+    """With a third level, a decode step whose kernels run side by side never ends on a GPU."""
+
+    def depth(jaxpr):
+        inner = (
+            (eqn.primitive.name == "cond") + depth(own)
+            for eqn in jaxpr.eqns
+            for own in jaxprs_in_params(eqn.params)
+        )
+        return max(inner, default=0)
+
+    def processed(logits, sampling, wanted):
+        return sample(logits, sampling, np.arange(1), (wanted, lambda x: x + 1))
+
+    assert depth(jax.make_jaxpr(processed)(logits[None], Sampling.of([params()], 1), True)) == 2
