@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from pallas_kernels.attention.sm90.ring import BLOCK, Keys, Ring
 from pallas_kernels.mosaic import copies
-from pallas_kernels.mosaic.common import rem
+from pallas_kernels.mosaic.common import div, rem
 
 
 @jax.tree_util.register_dataclass
@@ -30,26 +30,29 @@ class GatheringRing(Ring):
         return self.slots // 2
 
     def load(self, step: Array, keys: Keys, block: Array) -> None:
-        """Starts items `2 * step` and `2 * step + 1`. Later calls, or `drain`, complete them."""
+        """Starts this step's items. Later calls, or `drain`, complete them."""
         values, rows = keys.pieces.values, keys.pieces.rows
         keys.await_written(block)
 
-        @pl.loop(0, 2)
-        def _(kind: Array) -> None:
+        @pl.loop(0, 2 * self.parts)
+        def _(index: Array) -> None:
+            kind, part = div(index, self.parts), rem(index, self.parts)
+
             def source_row(row: Array) -> tuple[Array, Array]:
                 piece = keys.piece(block * BLOCK + row) + kind * keys.value_offset
                 return piece * rows + rem(row, rows), row >= 0
 
-            item = 2 * step + kind
+            item = self.item(step, kind, part)
             self.await_free(item)
-            copies.start_rows(values, source_row, self.buffers.at[rem(item, self.slots)])
+            target = self.buffers.at[rem(item, self.slots)]
+            copies.start_rows(values, source_row, target, column=part * target.shape[1])
             copies.commit()
             copies.wait(self._lag)
             pl.when(item >= self._lag)(lambda: self._publish(item - self._lag))
 
     def drain(self, steps: Array) -> None:
         copies.wait(0)
-        pl.loop(jnp.maximum(2 * steps - self._lag, 0), 2 * steps)(self._publish)
+        pl.loop(jnp.maximum(self.item(steps) - self._lag, 0), self.item(steps))(self._publish)
         super().drain(steps)
 
     def _publish(self, item: Array) -> None:

@@ -5,6 +5,7 @@ they have the same queries, so the first alone weighs the keys, and relays that 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -63,7 +64,7 @@ def attend(
 ) -> Float[Array, "tokens heads dim"]:
     tiling = Tiling(*q.shape)
     (tokens, heads, dim), by_channel, width = tiling, tiling.by_channel, tiling.width
-    relays = by_channel and pool.scales is None  # FP8's stages leave no room, so there both weigh
+    relays = buffers.parts == 2  # FP8's stages leave no room, so there both weigh
 
     def prefill_attention(
         q_ref: Ref,
@@ -77,12 +78,13 @@ def attend(
         q_smem: Ref,
         q_landed: Ref,
         ring: Ring,
-        relay: Relay | None,
+        relay: Any,
         meeting: Ref,
     ) -> None:
         wg = lax.axis_index("wg")
         tile, head = tiling.locate(lax.axis_index("block"))
         kv_head = div(head, heads // pool.group.kv_heads)
+        top, left = tiling.corner(tile, wg)
 
         def for_each_block[T](visit: Callable[..., T], initial: T) -> tuple[Array, T]:
             """Folds `visit` over the key blocks that the tile sees, and counts them."""
@@ -107,55 +109,57 @@ def attend(
             )
             ring.drain(steps)
 
-        @pl.when(wg < 2)
-        def _compute() -> None:
+        def meet() -> None:
+            plgpu.barrier_arrive(meeting)
+            plgpu.barrier_wait(meeting)
+
+        def weigh(step: Array, queries: Queries, key: Array, softmax: Softmax) -> Weighed:
+            def accumulate(acc: Ref) -> Array:
+                for part in range(ring.parts):
+                    k = ring.acquire(ring.item(step, 0, _unhoisted(part, step)))
+                    for channel in range(0, k.shape[1], width):
+                        half = part + channel // width if by_channel else wg
+                        own = q_smem.at[_unhoisted(half, step)]
+                        plgpu.wgmma(acc, own, k.at[:, pl.ds(channel, width)].transpose((1, 0)))
+                for part in range(ring.parts):
+                    plgpu.wgmma_wait(ring.parts - 1 - part)
+                    ring.release(ring.item(step, 0, part))
+                return acc[...]
+
+            scores = pl.run_scoped(accumulate, plgpu.ACC(_SCORES, jnp.float32))
+            softmax, weights, decay = softmax.add(queries.mask(scores * queries.scale, top, key))
+            return softmax, weights.astype(q.dtype), decay
+
+        def lead(step: Array, *rest: Any) -> Weighed:
+            relay.store(step, *(weighed := weigh(step, *rest)))
+            meet()
+            return weighed
+
+        def follow(step: Array, *_: Any) -> Weighed:
+            meet()
+            return relay.load(step)
+
+        def add_values(step: Array, keys: Keys, block: Array, weights: Ref, out: Array) -> Array:
+            v = ring.acquire(item := ring.item(step, 1, _unhoisted(wg if relays else 0, step)))
+
+            @pl.when(keys.overhangs(block))
+            def _() -> None:
+                pl.when(relays or wg == 0)(lambda: keys.scrub(v, block))
+                pl.when(not relays)(meet)
+
+            out = hopper.matmul(weights, v if relays else v.at[:, pl.ds(left, width)], plus=out)
+            ring.release(item)
+            return out
+
+        def compute(weigh: Callable[..., Weighed]) -> None:
             plgpu.set_max_registers(224, action="increase")
-            top, left = tiling.corner(tile, wg)
             place = (pl.ds(top, ROWS), pl.ds(head * dim + left, width))
-
-            def meet() -> None:
-                plgpu.barrier_arrive(meeting)
-                plgpu.barrier_wait(meeting)
-
-            def weigh(step: Array, queries: Queries, block: Array, softmax: Softmax) -> Weighed:
-                k = ring.acquire(2 * step)
-
-                def accumulate(acc: Ref) -> Array:
-                    for part, channel in ((0, 0), (1, width)) if by_channel else ((wg, 0),):
-                        channels = k.at[:, pl.ds(channel, width)]
-                        plgpu.wgmma(acc, q_smem.at[part], channels.transpose((1, 0)))
-                    return acc[...]
-
-                scores = pl.run_scoped(accumulate, plgpu.ACC(_SCORES, jnp.float32))
-                ring.release(2 * step)
-                scores = queries.mask(scores * queries.scale, top, block * BLOCK)
-                softmax, weights, decay = softmax.add(scores)
-                return softmax, weights.astype(q.dtype), decay
-
-            def weigh_once(step: Array, *rest: Any) -> Weighed:
-                assert relay is not None
-                pl.when(wg == 0)(lambda: relay.store(step, *weigh(step, *rest)))
-                pl.when(wg == 1)(lambda: ring.skip(2 * step))
-                meet()
-                return relay.load(step)
 
             def add_block(
                 step: Array, queries: Queries, keys: Keys, block: Array, state: State
             ) -> State:
-                how = weigh_once if relays else weigh
-                softmax, weights, decay = how(step, queries, block, state[1])
-                out = scale_rows(state[0], decay)
-
-                v = ring.acquire(2 * step + 1)
-
-                @pl.when(keys.overhangs(block))
-                def _() -> None:
-                    pl.when(wg == 0)(lambda: keys.scrub(v, block))
-                    meet()
-
-                out = hopper.matmul(weights, v.at[:, pl.ds(left, width)], plus=out)
-                ring.release(2 * step + 1)
-                return out, softmax
+                softmax, weights, decay = weigh(step, queries, block * BLOCK, state[1])
+                return add_values(step, keys, block, weights, scale_rows(state[0], decay)), softmax
 
             plgpu.copy_gmem_to_smem(q_ref.at[place], q_smem.at[wg], q_landed)
             plgpu.barrier_wait(q_landed)
@@ -170,6 +174,12 @@ def attend(
             plgpu.copy_smem_to_gmem(q_smem.at[wg], out_ref.at[place])
             plgpu.wait_smem_to_gmem(0)
 
+        if relays:
+            pl.when(wg == 0)(partial(compute, lead))
+            pl.when(wg == 1)(partial(compute, follow))
+        else:
+            pl.when(wg < 2)(partial(compute, weigh))
+
     # Beyond the last token, TMA reads zeros and writes nothing. So a model's queries need no copy.
     padding = max(ROWS - tokens, -tokens % SWIZZLE_ROWS)
     flat = jnp.pad(q.reshape(tokens, -1), ((0, padding), (0, 0)))
@@ -180,7 +190,7 @@ def attend(
         scratch_types={
             "q_smem": plgpu.SMEM((2, ROWS, width), q.dtype, transforms=SWIZZLED),
             "q_landed": plgpu.Barrier(num_arrivals=2),
-            "ring": buffers.ring(pool, readers=2),
+            "ring": buffers.ring(pool, readers=1 if relays else 2),
             "relay": Relay.scratch(q.dtype) if relays else None,
             "meeting": plgpu.Barrier(num_arrivals=2),
         },
@@ -188,3 +198,11 @@ def attend(
         thread_name="wg",
     )(flat, Pieces.of(pool), layer[None], tiling.padded(spans), tiling.members(spans), sinks)
     return out[:tokens].reshape(q.shape)
+
+
+def _unhoisted(index: Array | int, step: Array) -> Array:
+    """`index`, which now seems to depend on the step.
+
+    From a constant, ptxas would compute every wgmma's descriptors ahead of the loop and spill them.
+    """
+    return index + div(step, 2**30)

@@ -3,10 +3,13 @@
 Some warpgroups load and the others read. Blocks of 64 keys pass through in the order K0, V0, K1,
 V1, ..., and item `n` of that stream uses buffer `n % slots`. A block is gathered from the pool
 with one TMA copy for each page in it, so the layout only changes two strides.
+
+With two `parts`, each half of a block's channels is an item of its own.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from typing import NamedTuple, Self
 
 import jax
@@ -92,9 +95,10 @@ class Keys(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Ring:
-    buffers: Ref  # [slots, BLOCK, dim]
+    buffers: Ref  # [slots, BLOCK, dim / parts]
     filled: Ref
     freed: Ref
+    parts: int = field(default=1, kw_only=True, metadata={"static": True})
 
     @staticmethod
     def arrivals(page_size: int) -> int:
@@ -102,16 +106,22 @@ class Ring:
         return -(-BLOCK // page_size)
 
     @classmethod
-    def scratch(cls, pool: Pool, slots: int, readers: int) -> Self:
+    def scratch(cls, pool: Pool, slots: int, readers: int, parts: int) -> Self:
+        shape = slots, BLOCK, pool.group.head_dim // parts
         return cls(
-            plgpu.SMEM((slots, BLOCK, pool.group.head_dim), pool.data.dtype, transforms=SWIZZLED),
+            plgpu.SMEM(shape, pool.data.dtype, transforms=SWIZZLED),
             plgpu.Barrier(num_arrivals=cls.arrivals(pool.page_size), num_barriers=slots),
             plgpu.Barrier(num_arrivals=readers, num_barriers=slots),
+            parts=parts,
         )
 
     @property
     def slots(self) -> int:
         return self.buffers.shape[0]
+
+    def item(self, step: Array, kind: Array | int = 0, part: Array | int = 0) -> Array:
+        """The place in the stream of a step's keys (`kind` 0) or values (1)."""
+        return (2 * step + kind) * self.parts + part
 
     def acquire(self, item: Array) -> Ref:
         slot = rem(item, self.slots)
@@ -121,27 +131,23 @@ class Ring:
     def release(self, item: Array) -> None:
         plgpu.barrier_arrive(self.freed.at[rem(item, self.slots)])
 
-    def skip(self, item: Array) -> None:
-        """For a reader that does not need this item, and must still keep in step."""
-        self.acquire(item)
-        self.release(item)
-
     def await_free(self, item: Array) -> None:
         freed = self.freed.at[rem(item, self.slots)]
         pl.when(item >= self.slots)(partial(plgpu.barrier_wait, freed))
 
     def load(self, step: Array, keys: Keys, block: Array) -> None:
-        """Loads a block's keys and values as items `2 * step` and `2 * step + 1`."""
-        rows = keys.pieces.rows
+        """Loads a block's keys and values as this step's items."""
+        rows, width = keys.pieces.rows, self.buffers.shape[2]
         # Read the page table before waiting for a buffer, to hide its latency.
         pieces = {start: keys.piece(block * BLOCK + start) for start in range(0, BLOCK, rows)}
         keys.await_written(block)
-        for item, offset in ((2 * step, 0), (2 * step + 1, keys.value_offset)):
+        for kind, part in product(range(2), range(self.parts)):
+            item, channels = self.item(step, kind, part), pl.ds(part * width, width)
             slot = rem(item, self.slots)
             self.await_free(item)
             for start, piece in pieces.items():
                 internals.tma_load(
-                    keys.pieces.values.at[piece + offset],
+                    keys.pieces.values.at[piece + kind * keys.value_offset, :, channels],
                     self.buffers.at[slot, pl.ds(start, rows)],
                     self.filled.at[slot],
                     once=keys.once,
@@ -150,6 +156,6 @@ class Ring:
     def drain(self, steps: Array) -> None:
         """Waits for the last releases, so that no barrier is left with an arrival pending."""
 
-        @pl.loop(jnp.maximum(2 * steps - self.slots, 0), 2 * steps)
+        @pl.loop(jnp.maximum(self.item(steps) - self.slots, 0), self.item(steps))
         def _(item: Array) -> None:
             plgpu.barrier_wait(self.freed.at[rem(item, self.slots)])

@@ -27,6 +27,7 @@ class Buffers:
     slots: int  # of the ring
     stages: int = 0  # buffers that hold FP8 before it is converted
     converters: int = 0  # warpgroups for that alone. With none, the loader converts
+    parts: int = 1  # of a block's channels, each in a slot of its own
 
     def ring(self, pool: Pool, readers: int) -> Ring:
         if self.stages:
@@ -34,7 +35,7 @@ class Buffers:
                 pool, self.slots, self.stages, readers, self.converters
             )
         kind = GatheringRing if pool.page_size < SWIZZLE_ROWS else Ring
-        return kind.scratch(pool, self.slots, readers)
+        return kind.scratch(pool, self.slots, readers, self.parts)
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,11 @@ def query_rows(pairs: int) -> int:
 
 
 def for_prefill(pool: Pool) -> Buffers:
-    slots = 2 if pool.group.head_dim == 512 else 4
+    is_wide = pool.group.head_dim == 512
     if pool.scales is None:
-        return Buffers(slots)
+        return Buffers(4, parts=2 if is_wide else 1)
     # The smallest pages' scales take the most room, and leave too little for a second stage.
-    return Buffers(slots, stages=2 if pool.page_size > SWIZZLE_ROWS else 1)
+    return Buffers(2 if is_wide else 4, stages=2 if pool.page_size > SWIZZLE_ROWS else 1)
 
 
 def for_decode(pool: Pool, spans: Spans, max_query_len: int, rows: int) -> DecodePlan:
