@@ -122,9 +122,9 @@ def program_of(work: Work, args: argparse.Namespace) -> tuple[Any, Any, Any, int
         )
 
     options = compiler_options(concurrent=work.is_chained)
-    function = jax.jit(
-        decode if work.batch else first_token, donate_argnums=1, compiler_options=options
-    )
+    # The unused lengths give their buffer too. At a new address, XLA would update its CUDA graph.
+    jit = partial(jax.jit, donate_argnums=1, keep_unused=True, compiler_options=options)
+    function = jit(decode if work.batch else first_token)
     shapes = (
         Model.of(decoder, checkpoint.generation),
         jax.eval_shape(lambda: static_cache.empty(shape)),
