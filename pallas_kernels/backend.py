@@ -172,7 +172,7 @@ def _import_fault(backend: Backend) -> str | None:
 def _check_fault(backend: Backend, groups: list[AnyGroup], fp8: bool) -> str | None:
     from pallas_kernels import self_check  # it imports the operations, which import this module
 
-    if (card := present_card()) is None or card.name.startswith(_TESTED_CARDS):
+    if (card := present_card()) is None or card.name in _TESTED_CARDS:
         return None
     for case, failure in self_check.failures(backend, groups, fp8).items():
         if failure:

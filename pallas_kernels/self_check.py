@@ -5,12 +5,12 @@ use. Each result is kept on disk for this card, this JAX and this source.
 """
 
 import hashlib
+import json
 import logging
 import os
-import uuid
+import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -27,12 +27,15 @@ from pallas_kernels.card import current_card
 from pallas_kernels.gated_delta.api import gated_delta
 from pallas_kernels.grouped import Levels
 from pallas_kernels.grouped_matmul.api import experts
-from pallas_kernels.matmul.api import gated_matmul, matmul
+from pallas_kernels.matmul.api import add_bias, gated_matmul, matmul
+from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.norm.api import add_norm
-from pallas_kernels.norm.types import Residual
+from pallas_kernels.norm.types import Normed, Residual
 from pallas_kernels.quantized import quantize
 from pallas_kernels.rope.api import rotate_and_write
 from pallas_kernels.rope.types import Rotation
+from pallas_kernels.router.api import route
+from pallas_kernels.router.xla import Routing
 
 logger = logging.getLogger("pallas_kernels")
 
@@ -43,12 +46,10 @@ _FP8_TOLERANCE = 0.1  # two backends may round a key to neighbouring FP8 values
 _PAGE, _PROMPT = 16, 150
 
 
-def failures(
-    backend: Backend, groups: Iterable[AnyGroup], fp8: bool, *, again: bool = False
-) -> dict[str, str]:
-    """For each case that these pools need, what went wrong, or "". `again` ignores kept results."""
+def failures(backend: Backend, groups: Iterable[AnyGroup], fp8: bool) -> dict[str, str]:
+    """For each case that these pools need, what went wrong, or ""."""
     cases: dict[str, Case] = {"matmuls": _matmuls, "norm": _norm, "experts": _experts}
-    cases["quantised matmuls"] = _quantized_matmuls
+    cases |= {"quantised matmuls": _quantized_matmuls, "router": _router}
     for group in groups:
         if isinstance(group, StateGroup):
             cases[f"recurrent state {group.key_dim} x {group.value_dim}"] = partial(_state, group)
@@ -56,25 +57,34 @@ def failures(
             name = f"attention at head size {group.head_dim}{', FP8 pages' * fp8}"
             cases[name] = partial(_attention, group.head_dim, fp8)
 
-    def result(name: str) -> str:
-        path = _result_path(backend, name)
-        if not again:
-            with suppress(OSError):
-                return path.read_text()
+    def check(name: str) -> str:
         logger.info("checking the %s kernels on this card: %s", backend, name)
-        failure = _compare(cases[name], backend, _FP8_TOLERANCE if "FP8" in name else _TOLERANCE)
-        _keep(path, failure)
-        return failure
+        return _compare(cases[name], backend, _FP8_TOLERANCE if "FP8" in name else _TOLERANCE)
 
-    # New threads compile side by side, and are outside any `jit` that the caller is tracing.
-    with ThreadPoolExecutor(len(cases)) as pool:
-        return dict(zip(cases, pool.map(result, cases), strict=True))
+    results = _kept(path := _results_path(backend))
+    if new := [name for name in cases if name not in results]:
+        # New threads compile side by side, and are outside any `jit` that the caller is tracing.
+        with ThreadPoolExecutor(len(new)) as pool:
+            results |= dict(zip(new, pool.map(check, new), strict=True))
+        _keep(path, results)
+    return {name: results[name] for name in cases}
+
+
+def forget(backend: Backend) -> dict[str, str]:
+    """Has every case checked again when it is next needed. Returns the results so far."""
+    results = _kept(path := _results_path(backend))
+    earlier = results.copy()
+    results.clear()
+    _keep(path, results)
+    return earlier
 
 
 def _compare(case: Case, backend: Backend, tolerance: float) -> str:
     try:
         results = [jax.tree.leaves(jax.device_get(case(one))) for one in (backend, Backend.XLA)]
     except Exception as error:  # from lowering, ptxas, the driver or the kernel itself
+        if re.search("out.of.memory", str(error), re.IGNORECASE):
+            raise  # it says nothing of the kernels, so it must not be kept
         return f"{type(error).__name__}: {str(error).strip().partition('\n')[0][:300]}"
     for ours, truth in zip(*results, strict=True):
         ours, truth = ours.astype(np.float32), truth.astype(np.float32)
@@ -84,9 +94,9 @@ def _compare(case: Case, backend: Backend, tolerance: float) -> str:
     return ""
 
 
-def _result_path(backend: Backend, case: str) -> Path:
+def _results_path(backend: Backend) -> Path:
     platform = jax.local_devices()[0].client.platform_version
-    key = repr((backend, case, current_card(), platform, version("jaxlib"), _source_digest()))
+    key = repr((backend, current_card(), platform, version("jaxlib"), _source_digest()))
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return home / "gemma4-yoco" / "kernel-checks" / hashlib.sha256(key.encode()).hexdigest()
 
@@ -97,12 +107,19 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
-def _keep(path: Path, failure: str) -> None:
-    """Renames the file into place, since another process would take half of one for a pass."""
+@cache
+def _kept(path: Path) -> dict[str, str]:
+    """This process's results, which start as the file's. A damaged file has none."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _keep(path: Path, results: dict[str, str]) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        (draft := path.with_name(uuid.uuid4().hex)).write_text(failure)
-        draft.replace(path)
+        path.write_text(json.dumps(results))
     except OSError as error:
         logger.warning("the kernels' check is not kept in %s: %s", path.parent, error.strerror)
 
@@ -129,7 +146,10 @@ def _attention(dim: int, fp8: bool, backend: Backend) -> Any:
     def run(qkv: jax.Array, angles: jax.Array, batch: Batch) -> Any:
         pool, layer = Cache.zeros(geometry, {"kv": 1 + pages})["kv"], jnp.int32(1)
         rotation = Rotation(jnp.cos(angles), jnp.sin(angles))
-        q, pool = rotate_and_write(qkv, rotation, pool, layer, batch, heads=4, backend=backend)
+        norms: Any = {"eps": 1e-6, "q_norm": 1 + qkv[0, 0, :dim] / 4, "k_norm": qkv[0, 1, :dim]}
+        q, pool = rotate_and_write(
+            qkv, rotation, pool, layer, batch, heads=4, backend=backend, **norms
+        )
         assert q is not None
         attend = partial(paged_attention, scale=dim**-0.5, backend=backend)
         table = {"kv": batch.page_tables["kv"][1:]}
@@ -159,7 +179,10 @@ def _matmuls(backend: Backend) -> Any:
     @jax.jit
     def run(x: jax.Array, weight: jax.Array) -> Any:
         gated = gated_matmul(x, weight, jax.nn.gelu, backend=backend)
-        return gated, matmul(x[:1], weight, backend=backend).sum(0)
+        terms = add_bias(matmul(x, weight, backend=backend), x[0, :256], backend=backend)
+        deferred = Gated.of_halves(terms, jax.nn.gelu, x.dtype)
+        pairs = (x[:1], weight), (deferred, weight[:, :128])
+        return gated, [matmul(*pair, backend=backend).sum(0) for pair in pairs]
 
     return run(_normal(8, 2048), _normal(256, 2048, std=0.02))
 
@@ -185,3 +208,13 @@ def _experts(backend: Backend) -> Any:
     chosen = (np.arange(8, dtype=np.int32)[:, None] + np.arange(2, dtype=np.int32)) % 4
     arrays = _normal(8, 256), chosen, np.ones((8, 2)), _normal(4, 128, 256), _normal(4, 256, 64)
     return jax.jit(partial(experts, glu=jnp.multiply, backend=backend))(*arrays)
+
+
+def _router(backend: Backend) -> Any:
+    @jax.jit
+    def run(x: jax.Array, weight: jax.Array) -> Any:
+        logits = 3 * jnp.arange(16.0) % 16  # far enough apart that no rounding changes the choice
+        routing = Routing(weight, logits, x[2, :16], 4, 0.01)  # type: ignore[call-arg]
+        return route(Normed(Residual(x[:1]), x[1], 1e-6), routing, backend=backend)
+
+    return run(_normal(3, 256), _normal(16, 256))

@@ -50,8 +50,12 @@ def doctor(
         return
     for operation, module in KERNELS[backend].items():
         _row(f"  {operation}", module)
-    start = time.perf_counter()
-    results = self_check.failures(backend, groups, fp8=False, again=True)
+    for case, failure in self_check.forget(backend).items():
+        if failure:
+            _row("failed earlier", f"{case}: {failure}")
+    start, results = time.perf_counter(), dict[str, str]()
+    for fp8 in (False, True):
+        results |= self_check.failures(backend, groups, fp8)
     _row("check", f"against the {Backend.XLA} backend, in {time.perf_counter() - start:.0f} s")
     for case, failure in results.items():
         print(f"  {case}: {f'FAILED: {failure}' if failure else 'ok'}")

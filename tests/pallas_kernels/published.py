@@ -15,11 +15,14 @@ from kv_layout import Layout
 from pallas_kernels import Backend, paged_attention
 from pallas_kernels.grouped import Levels
 from pallas_kernels.grouped_matmul.api import experts
-from pallas_kernels.matmul.api import matmul, normed_matmul
+from pallas_kernels.matmul.api import add_bias, matmul, normed_matmul
+from pallas_kernels.matmul.gated import Gated
 from pallas_kernels.norm.types import Normed, Residual
 from pallas_kernels.quantized import FP8
 from pallas_kernels.rope.api import rotate_and_write
 from pallas_kernels.rope.types import Rotation
+from pallas_kernels.router.api import route
+from pallas_kernels.router.xla import Routing
 from tests.pallas_kernels.cases import Case
 from tests.pallas_kernels.weights import GROUPED
 
@@ -45,7 +48,12 @@ def attention(context=70, **heads):
 
     def function(qkv, angles, pool, batch):
         layer, rotation = jnp.int32(1), Rotation(angles, angles)
-        q, pool = rotate_and_write(qkv, rotation, pool, layer, batch, heads=q_heads, backend=SM80)
+        norms = (
+            {"eps": 1e-6, "q_norm": qkv[0, 0, :dim], "k_norm": qkv[0, 1, :dim]} if dim > 128 else {}
+        )
+        q, pool = rotate_and_write(
+            qkv, rotation, pool, layer, batch, heads=q_heads, backend=SM80, **norms
+        )
         return paged_attention(q, pool, 1, batch, scale=1, sinks=case.sink_logits, backend=SM80)
 
     qkv = struct(1, tokens, (q_heads + 2 * case.kv_heads) * dim)
@@ -83,6 +91,24 @@ def mixture(tokens, count, k, hidden, size, kind=None):
     return function, (struct(tokens, hidden), *routing, *weights)
 
 
+def router(count, k, hidden):
+    def function(x, norm, weight, gains):
+        return route(
+            Normed(Residual(x), norm, 1e-6), Routing(weight, gains, gains, k, 1.0), backend=SM80
+        )
+
+    return function, (struct(1, hidden), struct(hidden), struct(count, hidden), struct(count))
+
+
+def epilogues(rows, size, hidden):
+    def function(terms, bias, factors, weight):
+        gated = Gated.of(add_bias(terms, bias, SM80), factors, jnp.int32(1), jax.nn.gelu)
+        return matmul(gated, weight, backend=SM80)
+
+    terms = struct(2, rows, size, dtype="f4")
+    return function, (terms, struct(size), struct(rows, 2 * size), struct(hidden, size))
+
+
 CASES = {
     "E2B sliding, FP8 pages": partial(attention, dim=256, group=8, window=512, fp8=True),
     "E2B global": partial(attention, dim=512, group=8, context=2100),
@@ -98,6 +124,8 @@ CASES = {
     "12B MLP, AWQ": partial(mlp, 16, 3840, 15360, "awq"),
     "26B MLP": partial(mlp, 24, 2816, 2112),
     "31B MLP, Q4_K": partial(mlp, 32, 5376, 21504, "q4_k"),
+    "E4B per-layer gate, biased": partial(epilogues, 8, 256, 2560),
+    "26B router": partial(router, 128, 8, 2816),
     "26B experts, decode, NVFP4": partial(mixture, 1, 128, 8, 2816, 704, "nvfp4"),
     "26B experts, prefill": partial(mixture, 8192, 128, 8, 2816, 704),
 }

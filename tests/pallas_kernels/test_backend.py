@@ -91,6 +91,7 @@ def untested_card(monkeypatch):
         return lambda *args, **options: function(*args, **options | {"backend": Backend.XLA})
 
     names = "add_norm", "experts", "matmul", "gated_matmul", "paged_attention", "rotate_and_write"
+    names += "route", "add_bias"
     plain, calls = {name: getattr(self_check, name) for name in names}, []
     for name, function in plain.items():
         monkeypatch.setattr(self_check, name, add_norm if name == "add_norm" else on_xla(function))
@@ -101,8 +102,56 @@ def untested_card(monkeypatch):
 def test_an_untested_card_is_checked_once(untested_card):
     assert choose_backend("auto", *POOLS) is Backend.MOSAIC_SM80
     assert untested_card["calls"] == [Backend.MOSAIC_SM80, Backend.XLA]
+    self_check._kept.cache_clear()  # as in a new process
     assert choose_backend("auto", *POOLS) is Backend.MOSAIC_SM80
     assert len(untested_card["calls"]) == 2
+
+
+def test_a_variant_of_a_tested_card_is_checked(untested_card, monkeypatch):
+    monkeypatch.setattr(backend, "present_card", lambda: H100._replace(name="NVIDIA H200 NVL"))
+    assert choose_backend("auto", *POOLS) is Backend.MOSAIC
+    assert Backend.MOSAIC in untested_card["calls"]
+
+
+@pytest.mark.parametrize("damaged", [b"", b"\xff\xfe\x80", b"\0" * 9, b"7"])
+def test_a_damaged_result_is_checked_again(untested_card, damaged, monkeypatch):
+    monkeypatch.setattr(self_check, "_compare", lambda *_: "wrong")
+    (path := self_check._results_path(Backend.MOSAIC_SM80)).parent.mkdir(parents=True)
+    path.write_bytes(damaged)
+    with pytest.raises(BackendError, match="wrong"):
+        choose_backend("mosaic", *POOLS)
+
+
+def test_a_process_remembers_what_it_cannot_keep_on_disk(untested_card, tmp_path, caplog):
+    (tmp_path / "gemma4-yoco").touch()
+    assert {choose_backend("auto", *POOLS) for _ in range(2)} == {Backend.MOSAIC_SM80}
+    assert len(untested_card["calls"]) == 2 and caplog.text.count("is not kept") == 1
+
+
+def test_a_full_card_is_not_held_against_the_kernels(untested_card):
+    def run_out(x):
+        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    untested_card["norm"] = run_out
+    with pytest.raises(RuntimeError, match="Out of memory"):
+        choose_backend("auto", *POOLS)
+    untested_card["norm"] = lambda x: x
+    assert choose_backend("auto", *POOLS) is Backend.MOSAIC_SM80
+
+
+def test_doctor_shows_and_forgets_another_models_failure(untested_card, monkeypatch, capsys):
+    narrow = [Group("kv", 1, 1, 128)], jnp.bfloat16
+    monkeypatch.setattr(
+        self_check,
+        "_compare",
+        lambda case, *_: "wrong" * ("128" in repr(getattr(case, "args", ""))),
+    )
+    assert choose_backend("auto", *narrow) is Backend.XLA
+    monkeypatch.setattr(self_check, "_compare", lambda *_: "")
+    main(["doctor"])
+    assert re.search("failed earlier +attention at head size 128: wrong", capsys.readouterr().out)
+    self_check._kept.cache_clear()
+    assert choose_backend("auto", *narrow) is Backend.MOSAIC_SM80
 
 
 def refuse(x):
