@@ -32,26 +32,32 @@ _SCORES = (ROWS, BLOCK)
 
 
 class Relay(NamedTuple):
-    """Shared memory for what weighing a block gives. Steps use two of each buffer in turn."""
+    """Takes a block's weights, and its rows' decay, from warpgroup 0 to warpgroup 1.
+
+    Steps use two buffers in turn. The first never waits for one: its keys are loaded only after
+    the second has released the values of two steps before.
+    """
 
     weights: Ref
-    columns: Ref  # the softmax's two, and the decay
+    columns: Ref
+    sent: Ref
 
     @classmethod
     def scratch(cls, dtype: DTypeLike) -> Self:
         weights = plgpu.SMEM((2, *_SCORES), dtype, transforms=SWIZZLED)
-        return cls(weights, plgpu.SMEM((2, 3, ROWS), jnp.float32))
+        return cls(weights, plgpu.SMEM((2, ROWS), jnp.float32), plgpu.Barrier(num_barriers=2))
 
-    def store(self, step: Array, softmax: Softmax, weights: Array, decay: Array) -> None:
-        self.weights[rem(step, 2)] = weights
-        for i, column in enumerate((*softmax, decay)):
-            common.store_small(self.columns.at[rem(step, 2), i], column)
+    def send(self, step: Array, weights: Array | None, column: Float[Array, " rows"]) -> None:
+        if weights is not None:
+            self.weights[rem(step, 2)] = weights
+        common.store_small(self.columns.at[rem(step, 2)], column)
         plgpu.commit_smem()
+        plgpu.barrier_arrive(self.sent.at[rem(step, 2)])
 
-    def load(self, step: Array) -> Weighed:
-        refs = (self.columns.at[rem(step, 2), i] for i in range(3))
-        *softmax, decay = (plgpu.load(r, layout=WGMMA.reduce(1), optimized=False) for r in refs)
-        return Softmax(*softmax), self.weights.at[rem(step, 2)], decay
+    def receive(self, step: Array) -> tuple[Ref, Float[Array, " rows"]]:
+        weights, column, sent = (ref.at[rem(step, 2)] for ref in self)
+        plgpu.barrier_wait(sent)
+        return weights, plgpu.load(column, layout=WGMMA.reduce(1), optimized=False)
 
 
 def attend(
@@ -65,6 +71,10 @@ def attend(
     tiling = Tiling(*q.shape)
     (tokens, heads, dim), by_channel, width = tiling, tiling.by_channel, tiling.width
     relays = buffers.parts == 2  # FP8's stages leave no room, so there both weigh
+
+    def unhoisted(index: Array | int, step: Array) -> Array | int:
+        """Seems to vary, or at head size 512 ptxas would hoist and spill wgmma's descriptors."""
+        return index + div(step, 2**30) if by_channel else index
 
     def prefill_attention(
         q_ref: Ref,
@@ -116,10 +126,10 @@ def attend(
         def weigh(step: Array, queries: Queries, key: Array, softmax: Softmax) -> Weighed:
             def accumulate(acc: Ref) -> Array:
                 for part in range(ring.parts):
-                    k = ring.acquire(ring.item(step, 0, _unhoisted(part, step)))
+                    k = ring.acquire(ring.item(step, 0, unhoisted(part, step)))
                     for channel in range(0, k.shape[1], width):
                         half = part + channel // width if by_channel else wg
-                        own = q_smem.at[_unhoisted(half, step)]
+                        own = q_smem.at[unhoisted(half, step)]
                         plgpu.wgmma(acc, own, k.at[:, pl.ds(channel, width)].transpose((1, 0)))
                 for part in range(ring.parts):
                     plgpu.wgmma_wait(ring.parts - 1 - part)
@@ -131,16 +141,15 @@ def attend(
             return softmax, weights.astype(q.dtype), decay
 
         def lead(step: Array, *rest: Any) -> Weighed:
-            relay.store(step, *(weighed := weigh(step, *rest)))
-            meet()
-            return weighed
+            softmax, weights, decay = weigh(step, *rest)
+            relay.send(step, weights, decay)
+            return softmax, weights, decay
 
-        def follow(step: Array, *_: Any) -> Weighed:
-            meet()
-            return relay.load(step)
+        def follow(step: Array, _: Queries, __: Array, softmax: Softmax) -> Weighed:
+            return softmax, *relay.receive(step)
 
         def add_values(step: Array, keys: Keys, block: Array, weights: Ref, out: Array) -> Array:
-            v = ring.acquire(item := ring.item(step, 1, _unhoisted(wg if relays else 0, step)))
+            v = ring.acquire(item := ring.item(step, 1, unhoisted(wg if relays else 0, step)))
 
             @pl.when(keys.overhangs(block))
             def _() -> None:
@@ -164,12 +173,16 @@ def attend(
             plgpu.copy_gmem_to_smem(q_ref.at[place], q_smem.at[wg], q_landed)
             plgpu.barrier_wait(q_landed)
             zeros = plgpu.layout_cast(jnp.zeros((ROWS, width), jnp.float32), WGMMA)
-            _, (out, softmax) = for_each_block(add_block, (zeros, Softmax.empty(ROWS)))
-            out = scale_rows(out, 1 / softmax.divisor(None if sinks is None else sinks[head]))
+            steps, (out, softmax) = for_each_block(add_block, (zeros, Softmax.empty(ROWS)))
+            divisor = softmax.divisor(None if sinks is None else sinks[head])
 
-            if by_channel and not relays:
-                meet()  # the other may still be reading this half of the queries
-            q_smem[wg] = out.astype(q.dtype)
+            if by_channel:
+                meet()  # the other may still be reading the relay, or this half of the queries
+            if weigh is lead:
+                relay.send(steps, None, divisor)
+            if weigh is follow:
+                _, divisor = relay.receive(steps)
+            q_smem[wg] = scale_rows(out, 1 / divisor).astype(q.dtype)
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(q_smem.at[wg], out_ref.at[place])
             plgpu.wait_smem_to_gmem(0)
@@ -198,11 +211,3 @@ def attend(
         thread_name="wg",
     )(flat, Pieces.of(pool), layer[None], tiling.padded(spans), tiling.members(spans), sinks)
     return out[:tokens].reshape(q.shape)
-
-
-def _unhoisted(index: Array | int, step: Array) -> Array:
-    """`index`, which now seems to depend on the step.
-
-    From a constant, ptxas would compute every wgmma's descriptors ahead of the loop and spill them.
-    """
-    return index + div(step, 2**30)
