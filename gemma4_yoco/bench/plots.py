@@ -47,7 +47,8 @@ def draw_roofline(report: dict[str, Any], folder: Path) -> None:
 
 def draw_ratios(ratios: dict[str, Any], title: str, folder: Path) -> None:
     axes = _axes()
-    axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.2f")
+    axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.2f", padding=2)
+    axes.margins(x=0.4)  # for the labels and the legend
     axes.axvline(1, color="grey", label="the same speed")
     axes.invert_yaxis()
     _save(axes, title, folder / "ratios.png")

@@ -70,10 +70,13 @@ def attend(
 ) -> Float[Array, "tokens heads dim"]:
     tiling = Tiling(*q.shape)
     (tokens, heads, dim), by_channel, width = tiling, tiling.by_channel, tiling.width
-    relays = buffers.parts == 2  # FP8's stages leave no room, so there both weigh
+    relays = buffers.parts == 2  # FP8's stages leave no room for it, so there both weigh
 
     def unhoisted(index: Array | int, step: Array) -> Array | int:
-        """Seems to vary, or at head size 512 ptxas would hoist and spill wgmma's descriptors."""
+        """Adds a zero that ptxas cannot see through.
+
+        At head size 512 it would compute wgmma's descriptors ahead of the loop, and spill them.
+        """
         return index + div(step, 2**30) if by_channel else index
 
     def prefill_attention(
@@ -146,7 +149,8 @@ def attend(
             return softmax, weights, decay
 
         def follow(step: Array, _: Queries, __: Array, softmax: Softmax) -> Weighed:
-            return softmax, *relay.receive(step)
+            weights, decay = relay.receive(step)
+            return softmax, weights, decay
 
         def add_values(step: Array, keys: Keys, block: Array, weights: Ref, out: Array) -> Array:
             v = ring.acquire(item := ring.item(step, 1, unhoisted(wg if relays else 0, step)))
