@@ -44,6 +44,7 @@ type Case = Callable[[Backend], Any]  # gives arrays whose last axis is compared
 _TOLERANCE = 0.03  # of a row's norm. Rounding to bfloat16 costs each backend under 0.01
 _FP8_TOLERANCE = 0.1  # two backends may round a key to neighbouring FP8 values
 _PAGE, _PROMPT = 16, 150
+_NO_MEMORY = re.compile("out.of.memory|RESOURCE_EXHAUSTED|ALLOC_FAILED", re.IGNORECASE)
 
 
 def failures(backend: Backend, groups: Iterable[AnyGroup], fp8: bool) -> dict[str, str]:
@@ -66,7 +67,7 @@ def failures(backend: Backend, groups: Iterable[AnyGroup], fp8: bool) -> dict[st
         # New threads compile side by side, and are outside any `jit` that the caller is tracing.
         with ThreadPoolExecutor(len(new)) as pool:
             results |= dict(zip(new, pool.map(check, new), strict=True))
-        _keep(path, results)
+        _keep(path, _read(path) | {name: results[name] for name in new})
     return {name: results[name] for name in cases}
 
 
@@ -83,7 +84,7 @@ def _compare(case: Case, backend: Backend, tolerance: float) -> str:
     try:
         results = [jax.tree.leaves(jax.device_get(case(one))) for one in (backend, Backend.XLA)]
     except Exception as error:  # from lowering, ptxas, the driver or the kernel itself
-        if re.search("out.of.memory", str(error), re.IGNORECASE):
+        if _NO_MEMORY.search(str(error)):
             raise  # it says nothing of the kernels, so it must not be kept
         return f"{type(error).__name__}: {str(error).strip().partition('\n')[0][:300]}"
     for ours, truth in zip(*results, strict=True):
@@ -109,7 +110,12 @@ def _source_digest() -> str:
 
 @cache
 def _kept(path: Path) -> dict[str, str]:
-    """This process's results, which start as the file's. A damaged file has none."""
+    """This process's results, which start as the file's."""
+    return _read(path)
+
+
+def _read(path: Path) -> dict[str, str]:
+    """A damaged file has no results."""
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):

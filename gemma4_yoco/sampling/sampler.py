@@ -99,7 +99,7 @@ def sample(
             return each_row(own, None, _cutoffs(own, best, sampling, search), sampling, positions)
 
         each_row = jax.vmap(partial(_draw, logits.shape[1]))
-        # One switch, since branches inside these would hang a CUDA graph that has parallel paths.
+        # One switch, since branches inside these hang a CUDA graph that has parallel paths.
         ways = from_list, partial(from_all, search=False), partial(from_all, search=True)
         return lax.switch(jnp.where(in_list, 0, 1 + _needs_search(sampling).any()), ways)
 

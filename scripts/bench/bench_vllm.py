@@ -130,8 +130,8 @@ def compare(args: argparse.Namespace) -> Results:
         figures, targets = {}, []
         for row, own in timers.items():
             laps = 1 if row.batch > common["max_num_seqs"] else args.repeats
-            for peer in peers.values():  # a few requests warm it up for many
-                measure(peer, row if laps > 1 else row._replace(batch=min(row.batch, 32)))
+            for name in peers:
+                own[name]()
             figures[str(row)] = times = interleaved_medians(own, laps, rest=True)
             print(
                 f"{row}:", "; ".join(f"{n} {1e3 * s:.2f} ms" for n, s in times.items()), flush=True

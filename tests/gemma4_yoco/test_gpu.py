@@ -205,7 +205,7 @@ def test_chained_kernels_give_the_same_bits_as_kernels_that_take_turns(
 
     llm = LLM(f"random:{preset}", **settings)
     chained = [result_of(llm.generate(prompts, params)) for params in EVERY_WAY_TO_DRAW]
-    assert max(map(len, launched)) > 10
+    assert max(map(len, launched)) > (10 if "oss" in preset else 20)  # it has two layers
     launched.clear()
     monkeypatch.setenv("GEMMA4_YOCO_CHAINS", "0")
     settings.pop("quantization", None)

@@ -128,12 +128,15 @@ def test_a_process_remembers_what_it_cannot_keep_on_disk(untested_card, tmp_path
     assert len(untested_card["calls"]) == 2 and caplog.text.count("is not kept") == 1
 
 
-def test_a_full_card_is_not_held_against_the_kernels(untested_card):
+@pytest.mark.parametrize(
+    "message", ["RESOURCE_EXHAUSTED: Failed to allocate", "CUDA_ERROR_OUT_OF_MEMORY"]
+)
+def test_a_full_card_is_not_held_against_the_kernels(untested_card, message):
     def run_out(x):
-        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        raise RuntimeError(message)
 
     untested_card["norm"] = run_out
-    with pytest.raises(RuntimeError, match="Out of memory"):
+    with pytest.raises(RuntimeError, match=message):
         choose_backend("auto", *POOLS)
     untested_card["norm"] = lambda x: x
     assert choose_backend("auto", *POOLS) is Backend.MOSAIC_SM80

@@ -71,6 +71,7 @@ def attend(
     tiling = Tiling(*q.shape)
     (tokens, heads, dim), by_channel, width = tiling, tiling.by_channel, tiling.width
     relays = buffers.parts == 2  # FP8's stages leave no room for it, so there both weigh
+    assert not relays or buffers.slots == 4, "each slot must have one reader"
 
     def unhoisted(index: Array | int, step: Array) -> Array | int:
         """Adds a zero that ptxas cannot see through.
