@@ -60,18 +60,18 @@ class ConvertingRing(Ring):
         return self.stages.shape[0] // self.streams
 
     @property
-    def _parts(self) -> int:
+    def _per_item(self) -> int:
         """How many stages make up one item of the ring."""
         return self.buffers.shape[2] // self.stages.shape[2]
 
     def _place(self, stream: Array | int, stage: Array) -> tuple[Array, Array, Array]:
         """The buffer of a stream's nth stage, its item, and its part of that item."""
-        item = div(stage, self._parts) * self.streams + stream
-        return stream * self._depth + rem(stage, self._depth), item, rem(stage, self._parts)
+        item = div(stage, self._per_item) * self.streams + stream
+        return stream * self._depth + rem(stage, self._depth), item, rem(stage, self._per_item)
 
     def _stages_in(self, steps: Array | int) -> Any:
         """Of one stream."""
-        return steps * (2 * self._parts // self.streams)
+        return steps * (2 * self._per_item // self.streams)
 
     def load(self, step: Array, keys: Keys, block: Array) -> None:
         """Starts items `2 * step` and `2 * step + 1`, to be converted later."""
@@ -137,7 +137,7 @@ class ConvertingRing(Ring):
         plgpu.commit_smem()
         if self.emptied is not None:
             plgpu.barrier_arrive(self.emptied.at[source])
-        pl.when(part == self._parts - 1)(partial(plgpu.barrier_arrive, self.filled.at[slot]))
+        pl.when(part == self._per_item - 1)(partial(plgpu.barrier_arrive, self.filled.at[slot]))
 
     def _row_scales(self, source: Array) -> Float[Array, " keys"]:
         """A small page's scales land with others after them, and are read shifted into place."""

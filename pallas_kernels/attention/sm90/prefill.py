@@ -165,14 +165,14 @@ def attend(
             ring.release(item)
             return out
 
-        def compute(weigh: Callable[..., Weighed]) -> None:
+        def compute(role: Callable[..., Weighed]) -> None:
             plgpu.set_max_registers(224, action="increase")
             place = (pl.ds(top, ROWS), pl.ds(head * dim + left, width))
 
             def add_block(
                 step: Array, queries: Queries, keys: Keys, block: Array, state: State
             ) -> State:
-                softmax, weights, decay = weigh(step, queries, block * BLOCK, state[1])
+                softmax, weights, decay = role(step, queries, block * BLOCK, state[1])
                 return add_values(step, keys, block, weights, scale_rows(state[0], decay)), softmax
 
             plgpu.copy_gmem_to_smem(q_ref.at[place], q_smem.at[wg], q_landed)
@@ -183,9 +183,9 @@ def attend(
 
             if by_channel:
                 meet()  # the other may still be reading the relay, or this half of the queries
-            if weigh is lead:
+            if role is lead:
                 relay.send(steps, None, divisor)
-            if weigh is follow:
+            if role is follow:
                 _, divisor = relay.receive(steps)
             q_smem[wg] = scale_rows(out, 1 / divisor).astype(q.dtype)
             plgpu.commit_smem()
