@@ -21,7 +21,7 @@ STEPS = 4
 SETTINGS = {"dtype": "bfloat16", "attention": "mosaic", "max_batch_tokens": 1024}
 SETTINGS |= {"max_model_len": 2048, "max_num_seqs": 4}
 EVERY_WAY_TO_DRAW = [  # each takes other branches of the CUDA graph
-    SamplingParams(max_tokens=200, seed=0, ignore_eos=True, **{"logprobs": 0, "top_p": 1} | own)
+    SamplingParams(max_tokens=300, seed=0, ignore_eos=True, **{"logprobs": 0, "top_p": 1} | own)
     for own in (
         {"temperature": 0},
         {"temperature": 1, "top_k": 64},

@@ -24,5 +24,5 @@ def test_a_published_shape_lowers(name, capability, monkeypatch):
     monkeypatch.setattr(core, "_launch", measured)
     with lowering_for(capability):
         text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
-    assert re.search("prefill_attention|tiled_gemm|choose_experts", text)
+    assert re.search("choose_experts" if "router" in name else "prefill_attention|tiled_gemm", text)
     assert sizes and all(arch == capability and size < 99 * 1024 for arch, size in sizes)
