@@ -18,17 +18,11 @@ from jaxtyping import Array, Float, UInt16
 from pallas_kernels.grouped import BITS, Element
 from pallas_kernels.mosaic import internals
 from pallas_kernels.mosaic.common import WGMMA, across
+from pallas_kernels.mosaic.internals import twice
 
 _TILE = 8  # columns of a register's tile. Four lanes have two each
-
-
-def _twice(half: int) -> int:
-    """A signed word with these bits in each half."""
-    return int(np.uint32(half * 0x10001).view(np.int32))
-
-
-_ONE, _MINUS_ZERO, _128, _MINUS_128 = map(_twice, (0x3F80, 0x8000, 0x4300, 0xC300))
-_MINUS_136, _TWO_TO_120, _TWO_TO_126 = map(_twice, (0xC308, 0x7B80, 0x7E80))
+_ONE, _MINUS_ZERO, _128, _MINUS_128 = map(twice, (0x3F80, 0x8000, 0x4300, 0xC300))
+_MINUS_136, _TWO_TO_120, _TWO_TO_126 = map(twice, (0xC308, 0x7B80, 0x7E80))
 
 
 class Numbers(NamedTuple):
@@ -109,15 +103,15 @@ def _levels(word: Any, field: int, element: Element, shift: Any) -> Any:
     fma, and_or = internals.fma_bf16x2, internals.and_or
     codes = word >> field * BITS[element] if field else word
     if element == "int4":
-        return fma(and_or(codes, _twice(0xF), _128), _ONE, _MINUS_136 if shift is None else shift)
+        return fma(and_or(codes, twice(0xF), _128), _ONE, _MINUS_136 if shift is None else shift)
     if element == "int8":  # its sign bit makes -128 into -256
-        low, sign = and_or(codes, _twice(0x7F), _128), and_or(codes, _twice(0x80), _MINUS_128)
+        low, sign = and_or(codes, twice(0x7F), _128), and_or(codes, twice(0x80), _MINUS_128)
         levels = fma(low, _ONE, sign)
         return levels if shift is None else fma(levels, _ONE, shift)
     # A multiplication copies a float's bits to two places: its sign to bfloat16's, and the rest to
     # the end of the exponent and the start of the mantissa. Subnormal numbers stay exact.
     if element == "e2m1":
-        bits = (codes & _twice(0xF)) * (2**12 + 2**6) & _twice(0x81C0)
+        bits = (codes & twice(0xF)) * (2**12 + 2**6) & twice(0x81C0)
         return fma(bits, _TWO_TO_126, _MINUS_ZERO)
-    bits = (codes & _twice(0x7F)) * 2**4 | (codes & _twice(0x80)) * 2**8
+    bits = (codes & twice(0x7F)) * 2**4 | (codes & twice(0x80)) * 2**8
     return fma(bits, _TWO_TO_120, _MINUS_ZERO)

@@ -128,12 +128,12 @@ def _add_hint(op: Any) -> bool:
 # `cp.async`, which Pallas offers only before Hopper
 
 CHUNK = 8  # the elements in one lane's copy
-_SCALAR = plgpu.Layout.WG_SPLAT(())
-_READ_ONLY: dict[str, Any] = (  # from JAX 0.12.1 on, a ref counts as written unless it says not
+SCALAR = plgpu.Layout.WG_SPLAT(())
+READ_ONLY: dict[str, Any] = (  # from JAX 0.12.1 on, a ref counts as written unless it says not
     {"write": False} if "write" in inspect.signature(plgpu.RefType).parameters else {}
 )
 
-_SOURCE, _TARGET = plgpu.RefType(**_READ_ONLY), plgpu.RefType(SWIZZLED)
+_SOURCE, _TARGET = plgpu.RefType(**READ_ONLY), plgpu.RefType(SWIZZLED)
 _STRIP_BYTES = SWIZZLE_ROWS * STRIP * 2  # from one strip of a swizzled row to the next
 
 
@@ -171,7 +171,7 @@ def cp_async_chunk(
 
 
 def _cp_async(lines: list[str], *operands: Any, target_type: Any = _TARGET) -> None:
-    @plgpu.inline_mgpu(arg_types=(_SOURCE, _SCALAR, _SCALAR, _SCALAR, target_type, _SCALAR))
+    @plgpu.inline_mgpu(arg_types=(_SOURCE, SCALAR, SCALAR, SCALAR, target_type, SCALAR))
     def copy(
         _: Any, source: Any, row: Any, column: Any, size: Any, target: Any, place: Any
     ) -> None:
@@ -197,7 +197,7 @@ def _pointer(buffer: Any, place: Any) -> Any:
     return utils.getelementptr(utils.memref_ptr(buffer), [offset], _integer_like(buffer))
 
 
-@plgpu.inline_mgpu(arg_types=(_TARGET, _SCALAR))
+@plgpu.inline_mgpu(arg_types=(_TARGET, SCALAR))
 def widen_fp8_row(_: Any, buffer: Any, place: Any) -> None:
     """Turns what `cp_async_row` and `cp_async_scale` left at `place` into bfloat16.
 
@@ -224,7 +224,7 @@ def widen_fp8_row(_: Any, buffer: Any, place: Any) -> None:
         llvm.store(values.astype(ir.BF16Type.get()).registers.item(), chunk)
 
 
-@plgpu.inline_mgpu(arg_types=(_SOURCE, _SCALAR, _SCALAR, _TARGET, _SCALAR))
+@plgpu.inline_mgpu(arg_types=(_SOURCE, SCALAR, SCALAR, _TARGET, SCALAR))
 def copy_chunk(_: Any, source: Any, first: Any, wanted: Any, target: Any, place: Any) -> None:
     """Copies a lane's 16 bytes within shared memory, or writes zeros if they are not `wanted`."""
     words = ir.VectorType.get((4,), ir.IntegerType.get_signless(32))
@@ -236,7 +236,7 @@ def copy_chunk(_: Any, source: Any, first: Any, wanted: Any, target: Any, place:
 def copy_shuffled(source: Ref, first: Array, order: list[int], target: Ref) -> None:
     """Copies a lane's run of elements from global to shared memory, in another order."""
 
-    @plgpu.inline_mgpu(arg_types=(_SOURCE, _SCALAR, plgpu.RefType()))
+    @plgpu.inline_mgpu(arg_types=(_SOURCE, SCALAR, plgpu.RefType()))
     def copy(_: Any, source: Any, first: Any, target: Any) -> None:
         kind = ir.VectorType.get((len(order),), _integer_like(source))
         run = llvm.load(kind, _pointer(source, first), alignment=16)
@@ -265,7 +265,7 @@ def synchronize(_: Any) -> None:
     gpu.barrier()
 
 
-@plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), _SCALAR))
+@plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), SCALAR))
 def lane_index(_: Any) -> Any:
     """A scalar that differs among a warpgroup's lanes. It must not decide a branch."""
     thread = utils.thread_idx()
@@ -308,6 +308,11 @@ def multiply_singly(a: Array, b: Array) -> Array:
 # Single registers, for use inside `plgpu.inline_mgpu`
 
 
+def twice(half: int) -> int:
+    """A signed word with these bits in each half."""
+    return int(np.uint32(half * 0x10001).view(np.int32))
+
+
 def as_word(register: Any) -> Any:
     """A register's bits as an int32 scalar, which takes Python's operators."""
     bits = utils.bitcast(register, ir.IntegerType.get_signless(32))
@@ -331,6 +336,18 @@ def fma_bf16x2(a: Any, b: Any, c: Any) -> Any:
 def and_or(word: Any, mask: int, bits: int) -> Any:
     """`word & mask | bits`. With two constants, the compiler would make it two instructions."""
     return _on_words("lop3.b32 $0, $1, $2, $3, 0xEA;", word, mask, bits)
+
+
+def sign_extended(a: Any, b: Any, byte: int) -> Any:
+    """A word of two halves, with `a`'s first byte and this one of `b`'s. Each keeps its sign."""
+    return _on_words("prmt.b32 $0, $1, $2, $3;", a, b, 0xC480 + 0x1100 * byte)
+
+
+def load_bytes(buffer: Any, place: Any, count: int) -> Any:
+    """A word that starts with one or two bytes of a buffer in shared memory."""
+    i32, kind = map(ir.IntegerType.get_signless, (32, 8 * count))
+    word = arith.extui(i32, llvm.load(kind, _pointer(buffer, place)))
+    return mgpu.FragmentedArray.splat(word, (), is_signed=True)
 
 
 def _on_words(ptx: str, *words: Any) -> Any:

@@ -8,6 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from kv_layout import Layout
 from pallas_kernels import Backend
 from pallas_kernels.attention.sm80 import ring as sm80
+from pallas_kernels.attention.sm90 import fp8_tiles
 from pallas_kernels.attention.sm90 import ring as sm90
 from pallas_kernels.matmul import conversion
 from pallas_kernels.matmul.sm90 import grouped, mxfp4
@@ -121,6 +122,12 @@ def convert_every_lane(words, element, groups):
     return jnp.concatenate(pairs, axis=1).view(jnp.bfloat16)
 
 
+def load_fp8_at_once(block, first, *, transposed):
+    codes = block[:, pl.ds(first, 64)].view(jnp.int8).astype(jnp.int16)
+    pairs = (codes.T if transposed else codes).view(jnp.int32)
+    return fp8_tiles.widened(pairs).reshape(64, -1).view(jnp.bfloat16)
+
+
 @pytest.fixture
 def interpreter(monkeypatch):
     """Runs Mosaic kernels on the CPU, and fails the test on a race."""
@@ -133,6 +140,7 @@ def interpreter(monkeypatch):
     monkeypatch.setattr(internals, "fma_bf16x2", fma_of_halves)
     monkeypatch.setattr(internals, "multiply_singly", jnp.multiply)
     monkeypatch.setattr(internals, "and_or", lambda word, mask, bits: word & mask | bits)
+    monkeypatch.setattr(fp8_tiles, "load", load_fp8_at_once)
     monkeypatch.setattr(grouped, "write_diagonal", write_diagonal_at_once)
     monkeypatch.setattr(mxfp4, "convert", convert_whole_arrays)
     monkeypatch.setattr(mxfp4, "copy_arranged", copy_arranged_at_once)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import pytest
 from kv_layout import Layout, LayoutError, StateGroup
 from kv_layout.geometry import PAGE_SIZES
 from pallas_kernels import Backend, BackendError, paged_attention
+from pallas_kernels.attention.sm90 import fp8_tiles
 from tests.pallas_kernels.cases import LAYER, LAYERS, Case, assert_rows_close
 from tests.pallas_kernels.conftest import SM80_ON_THE_GPU_TOO
 
@@ -86,6 +88,10 @@ NOT_ONLY_BFLOAT16 = [
     for fp8, decoding in ((False, 3), (True, 0))
     if case.page >= 8 or not fp8
 ]
+SHARING_SMS = [  # two blocks on each, with half its registers
+    Case(((1, 700), (1, 65)) * count, dim=dim, group=4, kv_heads=2, fp8=True)
+    for count, dim in ((16, 256), (16, 512), (35, 512))
+]
 # The published models' heads, with both kernels in each, then the other page sizes' loads.
 LOWERED = [
     *(
@@ -104,6 +110,7 @@ LOWERED = [
     Case(SHORT, dim=512, group=8, page=64, fp8=True),  # the most shared memory
     Case(SHORT, dim=128, group=8, page=2, sinks=True),
     *MANY_SPLITS,
+    SHARING_SMS[-1],
 ]
 
 
@@ -165,7 +172,7 @@ def test_mosaic_matches_numpy_on_the_gpu(case, layout):
 
 
 @pytest.mark.gpu
-@in_turn(MANY_SPLITS + WIDE + NOT_ONLY_BFLOAT16)
+@in_turn(MANY_SPLITS + WIDE + NOT_ONLY_BFLOAT16 + SHARING_SMS)
 def test_mosaic_matches_numpy_at_length_on_the_gpu(case, layout):
     check(case, layout, "mosaic")
 
@@ -207,6 +214,18 @@ def test_xla_gives_a_decoding_sequence_one_query_and_not_a_tile_of_them():
     function = partial(paged_attention, scale=case.scale, backend=Backend.XLA)
     scores = f"f32[{case.decoding},{case.kv_heads},1,{case.group},104]"
     assert scores in str(jax.make_jaxpr(function)(q, pool, LAYER, batch))
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
+def test_a_lane_finds_each_fp8_byte_where_tma_has_put_it(dim):
+    width = min(dim, 128)
+    tiles = np.arange(64 * dim).reshape(8, 8, -1, width).swapaxes(1, 2).ravel()
+    address = np.arange(64 * dim)
+    stored = tiles[address ^ ((address >> 7) % (width // 16) << 4)]  # PTX's swizzle modes
+    key, channel = np.mgrid[:8, :8]
+    for offsets in product(range(0, 64, 8), range(0, dim, 8)):
+        found = stored[fp8_tiles.place(key, channel, offsets, dim)]
+        np.testing.assert_array_equal(found, (key + offsets[0]) * dim + channel + offsets[1])
 
 
 def test_mosaic_refuses_fp8_in_pages_that_do_not_fill_a_tile():

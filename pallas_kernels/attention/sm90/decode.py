@@ -1,7 +1,7 @@
 """Attention for few queries a sequence: decode, and short suffixes.
 
 A thread block takes one sequence, one KV head and one split of its keys. Warpgroup 0 computes,
-warpgroup 1 loads keys and values into the ring, and two more convert them if they are FP8.
+and warpgroup 1 loads keys and values into the ring.
 
 Both matmuls are transposed (K Q^T, then V^T P), so that keys and channels fill wgmma's 64 rows,
 and the few (token, query head) pairs are its columns, of which 8 are enough. The queries and the
@@ -29,9 +29,10 @@ from pallas_kernels.attention.sm90.merge import as_matmul
 from pallas_kernels.attention.sm90.ring import BLOCK, Keys, Pieces
 from pallas_kernels.attention.sm90.tuning import DecodePlan, finishes, query_rows
 from pallas_kernels.attention.spans import Spans, oldest_key, sink_weight
-from pallas_kernels.mosaic import common, copies, hopper, internals
+from pallas_kernels.mosaic import common, copies, internals
 from pallas_kernels.mosaic.common import SWIZZLE_ROWS, SWIZZLED, Ref, div, down, iota, rem
-from pallas_kernels.mosaic.hopper import store_transposed
+
+_HALF_THE_REGISTERS = 128  # of an SM, for each lane of two warpgroups
 
 
 def attend(
@@ -73,10 +74,6 @@ def _attend(
     seqs, kv_heads, (_, heads, dim) = len(spans.ends), pool.group.kv_heads, q.shape
     window, shape, group = pool.group.window, (BLOCK, pairs), heads // kv_heads
 
-    def take_registers(role: int) -> None:
-        if plan.registers:
-            plgpu.set_max_registers(plan.registers[role], action="decrease" if role else "increase")
-
     def decode_attention(
         q_ref: Ref,
         pieces: Pieces,
@@ -91,6 +88,8 @@ def _attend(
         heads_smem: Ref,
         ring: Any,
     ) -> None:
+        if plan.shares_sm:  # a cap: ptxas gives every lane the most that any asks for
+            plgpu.set_max_registers(_HALF_THE_REGISTERS, action="increase")
         wg, i, head, split = map(lax.axis_index, ("wg", "sequence", "head", "split"))
         start, end = spans.starts[i], spans.ends[i]
         past = end - (spans.starts[i + 1] - start)
@@ -111,20 +110,11 @@ def _attend(
 
         @pl.when(wg == 1)
         def _load() -> None:
-            take_registers(1)
             pl.loop(0, steps)(lambda step: ring.load(step, keys, block_at(step)))
             ring.drain(steps)
 
-        if plan.buffers.converters:
-
-            @pl.when(wg > 1)
-            def _convert() -> None:
-                take_registers(2)
-                ring.convert(wg - 2, steps)
-
         @pl.when(wg == 0)
         def _compute() -> None:
-            take_registers(0)
             scale = spans.scales[i] * math.log2(math.e)
             internals.await_inputs()
             copies.start_rows(q_ref, query_row, q_buffer)
@@ -133,9 +123,7 @@ def _attend(
 
             def add_block(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
                 out, old_max, row_sums = state
-                block, k = block_at(step), ring.acquire(2 * step)
-                scores = hopper.matmul(k, q_smem.transpose((1, 0))) * scale
-                ring.release(2 * step)
+                block, scores = block_at(step), ring.scores(step, q_smem) * scale
                 # Pair p is token p // group. Comparing in units of pairs needs no division.
                 age = iota(shape, 1) - (block * BLOCK - past + iota(shape, 0)) * group
                 visible = age >= 0 if window is None else (age >= 0) & (age < window * group)
@@ -146,12 +134,7 @@ def _attend(
                 # A sum over keys crosses warps, so it is left for the end.
                 row_sums = row_sums * down(decay, BLOCK) + weights
                 out *= down(decay, dim)
-                store_transposed(weights_smem, weights)
-
-                v = ring.acquire(2 * step + 1)
-                pl.when(keys.overhangs(block))(lambda: keys.scrub(v, block))
-                out = hopper.matmul(v.transpose((1, 0)), weights_smem.transpose((1, 0)), plus=out)
-                ring.release(2 * step + 1)
+                out = ring.add_values(step, keys, block, weights, weights_smem, out)
                 return out, row_max, row_sums
 
             layout = plgpu.Layout.WGMMA
@@ -197,6 +180,6 @@ def _attend(
             "heads_smem": plgpu.SMEM((pairs, dim), q.dtype) if finish else None,
             "ring": plan.buffers.ring(pool, readers=1),
         },
-        num_threads=2 + plan.buffers.converters,
+        num_threads=2,
         thread_name="wg",
     )(q.reshape(-1, dim), Pieces.of(pool), layer[None], spans, sinks)

@@ -16,10 +16,10 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from kv_layout import Pool
-from pallas_kernels.mosaic import internals
+from pallas_kernels.mosaic import hopper, internals
 from pallas_kernels.mosaic.common import STRIP, SWIZZLED, Ref, div, iota, rem
 
 BLOCK = 64
@@ -70,6 +70,16 @@ class Keys(NamedTuple):
         page = self.pages[rem(div(position, page_size), self.pages.shape[0])]
         head = self.pool.slab_index(page, self.layer) * (2 * self.pool.group.kv_heads) + self.head
         return head * (page_size // rows) + div(rem(position, page_size), rows)
+
+    def pieces_of(self, block: Array) -> list[Array]:
+        return [self.piece(block * BLOCK + start) for start in range(0, BLOCK, self.pieces.rows)]
+
+    def copy(self, pieces: list[Array], part: Array | int, target: Ref, landed: Ref) -> None:
+        """Starts to gather a block: the `part` of its channels that is as wide as `target`."""
+        rows, width = self.pieces.rows, target.shape[1]
+        for i, piece in enumerate(pieces):
+            source = self.pieces.values.at[piece, :, pl.ds(part * width, width)]
+            internals.tma_load(source, target.at[pl.ds(i * rows, rows)], landed, once=self.once)
 
     @property
     def value_offset(self) -> int:
@@ -137,21 +147,15 @@ class Ring:
 
     def load(self, step: Array, keys: Keys, block: Array) -> None:
         """Loads a block's keys and values as this step's items."""
-        rows, width = keys.pieces.rows, self.buffers.shape[2]
-        # Read the page table before waiting for a buffer, to hide its latency.
-        pieces = {start: keys.piece(block * BLOCK + start) for start in range(0, BLOCK, rows)}
+        pieces = keys.pieces_of(block)  # before waiting for a buffer, to hide the table's latency
         keys.await_written(block)
         for kind, part in product(range(2), range(self.parts)):
-            item, channels = self.item(step, kind, part), pl.ds(part * width, width)
-            slot = rem(item, self.slots)
-            self.await_free(item)
-            for start, piece in pieces.items():
-                internals.tma_load(
-                    keys.pieces.values.at[piece + kind * keys.value_offset, :, channels],
-                    self.buffers.at[slot, pl.ds(start, rows)],
-                    self.filled.at[slot],
-                    once=keys.once,
-                )
+            self.await_free(item := self.item(step, kind, part))
+            own = [piece + kind * keys.value_offset for piece in pieces]
+            self._copy(keys, own, part, rem(item, self.slots))
+
+    def _copy(self, keys: Keys, pieces: list[Array], part: int, slot: Array) -> None:
+        keys.copy(pieces, part, self.buffers.at[slot], self.filled.at[slot])
 
     def drain(self, steps: Array) -> None:
         """Waits for the last releases, so that no barrier is left with an arrival pending."""
@@ -159,3 +163,21 @@ class Ring:
         @pl.loop(jnp.maximum(self.item(steps) - self.slots, 0), self.item(steps))
         def _(item: Array) -> None:
             plgpu.barrier_wait(self.freed.at[rem(item, self.slots)])
+
+    # Decode's two matmuls, which are transposed
+
+    def scores(self, step: Array, q: Ref) -> Float[Array, "keys pairs"]:
+        scores = hopper.matmul(self.acquire(item := self.item(step)), q.transpose((1, 0)))
+        self.release(item)
+        return scores
+
+    def add_values(
+        self, step: Array, keys: Keys, block: Array, weights: Array, buffer: Ref, out: Array
+    ) -> Float[Array, "dim pairs"]:
+        """Adds a step's weighted values to `out`. The weights pass through `buffer`."""
+        hopper.store_transposed(buffer, weights)
+        v = self.acquire(item := self.item(step, 1))
+        pl.when(keys.overhangs(block))(lambda: keys.scrub(v, block))
+        out = hopper.matmul(v.transpose((1, 0)), buffer.transpose((1, 0)), plus=out)
+        self.release(item)
+        return out
