@@ -36,7 +36,7 @@ class Program:
     arguments: tuple[str, ...]
     static: tuple[str, ...]  # its keyword-only parameters
     donates: tuple[str, ...]  # the arguments that it updates in place, and returns
-    chained: bool  # whether its kernels are short, and gain by overlapping
+    chained: bool  # whether it runs a decoder, whose short kernels gain by overlapping
 
 
 def program(

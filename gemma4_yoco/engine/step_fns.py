@@ -98,7 +98,7 @@ def set_pages(page_tables: PageTables, new_pages: Int[Array, "entries 3"]) -> Va
     return {"page_tables": page_tables.updated(new_pages)}
 
 
-@program(donates=("cache", "page_tables"))
+@program(donates=("cache", "page_tables"), chained=True)
 def self_decoder(
     model: Model,
     cache: Cache,
@@ -131,7 +131,7 @@ def gather(states: forward.States, batch: Batch, rows: Rows) -> Values:
     return {"states": states, "batch": batch}
 
 
-@program()
+@program(chained=True)
 def cross_decoder(
     model: Model,
     states: forward.States,

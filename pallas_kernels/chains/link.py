@@ -26,7 +26,6 @@ type Value = Any
 TARGET = "pallas_kernels_chain"
 WAIT = "griddepcontrol.wait"  # a kernel with this instruction may start early
 
-_LEAST_KERNELS = 4  # fewer gain too little to be compiled apart from their program
 _TYPED_FFI = 4
 _VIEWS = {
     f"stablehlo.{name}" for name in ("reshape", "broadcast_in_dim", "slice", "convert", "pad")
@@ -66,7 +65,7 @@ def link(lowered: Lowered) -> Kernels:
                 _inline(call, symbols[call.callee.value])
         for block in list(_blocks(main)):
             for chain in _chains(block):
-                if len(chain.kernels) >= _LEAST_KERNELS:
+                if chain.kernels:  # even one, since XLA launches a chain faster than a Mosaic call
                     chain.fuse([name_of(_code(op), i > 0) for i, op in enumerate(chain.kernels)])
     return kernels
 

@@ -1,4 +1,4 @@
-"""Checks on a GPU that a long decode repeats bit for bit. A race between kernels would not.
+"""Checks on a GPU that a prompt and a long decode repeat bit for bit. A race would not.
 
 The first run has no chains, so its kernels take turns. Tokens are sampled, so that they vary.
 """
@@ -18,15 +18,17 @@ def main() -> None:
     parser.add_argument("--model", default="random:gemma-4-E4B")
     parser.add_argument("--quantization")
     parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--prompt-tokens", type=int, default=2000)
     parser.add_argument("--steps", type=int, default=10_000)
     parser.add_argument("--runs", type=int, default=2, help="with chains")
     args = parser.parse_args()
 
-    prompts = [[2, 5 + n] for n in range(args.batch)]
+    prompts = np.random.default_rng(0).integers(256, size=(args.batch, args.prompt_tokens))
     params = SamplingParams(
         max_tokens=1 + args.steps, temperature=1, top_k=64, seed=0, ignore_eos=True, logprobs=0
     )
-    settings = {"max_model_len": args.steps + 3, "max_num_seqs": args.batch, "prefix_cache": False}
+    length = args.prompt_tokens + args.steps + 1
+    settings = {"max_model_len": length, "max_num_seqs": args.batch, "prefix_cache": False}
     os.environ["GEMMA4_YOCO_CHAINS"] = "0"
     plain = LLM(args.model, quantization=args.quantization, **settings)
     del os.environ["GEMMA4_YOCO_CHAINS"]

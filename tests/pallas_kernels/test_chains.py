@@ -103,6 +103,13 @@ def test_a_run_passes_over_views_and_unrelated_work_and_reuses_its_buffers():
     assert [b"uses_pdl" in KERNELS[name] for name, _ in plan] == [False, *[True] * 9]
 
 
+def test_a_kernel_between_two_of_xlas_is_a_chain_of_its_own():
+    x = np.arange(SIZE, dtype=np.float32)
+    np.testing.assert_array_equal(linked(lambda x: kernel(3 * x, x) + 1, x), 2.5 * x + 1)
+    [[(name, _)]] = PLANS
+    assert b"uses_pdl" not in KERNELS[name]
+
+
 def test_an_error_in_the_handler_is_the_programs():
     ffi.register("fails", lambda *_: {}["why"], "cpu")
     x = np.zeros(SIZE, np.float32)
