@@ -20,7 +20,7 @@ from gemma4_yoco.runtime.buckets import bucket
 from kv_layout import Allocator, Geometry, OutOfPagesError
 from kv_layout.prefix import PrefixAllocator
 
-_MOST_PADDING = 512  # beyond this, a second step costs less than the padding
+_MOST_PADDING = 512  # or an eighth of the step. Beyond that, more steps cost less than the padding
 _LOOKAHEAD = 1024  # waiting sequences that are considered for admission
 # A sequence with a grammar gains one token a launch, and repeats that token in any further step.
 # Beside many others, a second step gives the host the time that its mask takes.
@@ -310,7 +310,7 @@ class Scheduler:
         total = min(
             decodes + sum(s.num_uncomputed for s in prefilling), self._limits.max_batch_tokens
         )
-        if self.packer.padded_size(total) - total > _MOST_PADDING:
+        if (size := self.packer.padded_size(total)) - total > max(_MOST_PADDING, size // 8):
             spans = (span for s in prefilling for span in s.media_in(s.num_computed, s.length))
             longest = max((span.stop - span.start for span in spans), default=0)
             if not longest or decodes + longest <= bucket(total) // 2:

@@ -435,6 +435,16 @@ def test_short_prompts_leave_half_of_each_step_to_a_long_one():
     assert long.num_computed == 2560
 
 
+@pytest.mark.parametrize(
+    ("length", "sizes"),
+    [(1536, [2048]), (1280, [1024, 256]), (6144, [4096, 2048]), (32_000, [8192] * 4)],
+)
+def test_a_prompt_is_split_only_where_padding_would_cost_more(length, sizes):
+    scheduler = scheduler_of(8, 8192)
+    scheduler.waiting.append(prompted([0] * length))
+    assert [shape.tokens for shape in scheduler.preview()] == sizes
+
+
 def test_one_clients_choices_leave_slots_to_others():
     scheduler, other = scheduler_of(16, 512), prompted([2])
     scheduler.waiting.extend(prompted([1], 100, client="many") for _ in range(128))
