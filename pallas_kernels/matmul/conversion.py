@@ -22,7 +22,7 @@ from pallas_kernels.mosaic.internals import twice
 
 _TILE = 8  # columns of a register's tile. Four lanes have two each
 _ONE, _MINUS_ZERO, _128, _MINUS_128 = map(twice, (0x3F80, 0x8000, 0x4300, 0xC300))
-_MINUS_136, _TWO_TO_120, _TWO_TO_126 = map(twice, (0xC308, 0x7B80, 0x7E80))
+_MINUS_136, _TWO_TO_126 = map(twice, (0xC308, 0x7E80))
 
 
 class Numbers(NamedTuple):
@@ -114,4 +114,4 @@ def _levels(word: Any, field: int, element: Element, shift: Any) -> Any:
         bits = (codes & twice(0xF)) * (2**12 + 2**6) & twice(0x81C0)
         return fma(bits, _TWO_TO_126, _MINUS_ZERO)
     bits = (codes & twice(0x7F)) * 2**4 | (codes & twice(0x80)) * 2**8
-    return fma(bits, _TWO_TO_120, _MINUS_ZERO)
+    return internals.from_e4m3(bits)

@@ -333,6 +333,15 @@ def fma_bf16x2(a: Any, b: Any, c: Any) -> Any:
     return _on_words("fma.rn.bf16x2 $0, $1, $2, $3;", a, b, c)
 
 
+def from_e4m3(bits: Any) -> Any:
+    """Two FP8 numbers as bfloat16, exactly, subnormals included.
+
+    Each half of `bits` has a sign in bfloat16's place, and the other 7 bits from bit 4 up. That is
+    2**-120 of the number, so it is multiplied by 2**120, and -0 is added.
+    """
+    return fma_bf16x2(bits, twice(0x7B80), twice(0x8000))
+
+
 def and_or(word: Any, mask: int, bits: int) -> Any:
     """`word & mask | bits`. With two constants, the compiler would make it two instructions."""
     return _on_words("lop3.b32 $0, $1, $2, $3, 0xEA;", word, mask, bits)

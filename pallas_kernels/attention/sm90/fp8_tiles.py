@@ -18,7 +18,7 @@ from pallas_kernels.mosaic.common import STRIP, SWIZZLE_ROWS, WGMMA, Ref
 _MAX_ROW_BYTES = 128  # of a swizzle tile
 _RUN = 16  # bytes that the swizzle keeps together
 _TILE = 8  # rows and columns of a register's tile
-_SIGN_AND_DIGITS, _TWO_TO_120, _MINUS_ZERO = map(internals.twice, (0x87F0, 0x7B80, 0x8000))
+_SIGN_AND_DIGITS = internals.twice(0x87F0)
 
 
 def transforms(dim: int) -> tuple[Any, Any]:
@@ -65,5 +65,5 @@ def place(key: Any, channel: Any, offsets: tuple[int, int], dim: int) -> Any:
 
 
 def widened(pair: Any) -> Any:
-    """Two sign-extended bytes as bfloat16. Moved to its exponent's end, subnormals stay exact."""
-    return internals.fma_bf16x2(pair * 16 & _SIGN_AND_DIGITS, _TWO_TO_120, _MINUS_ZERO)
+    """Two sign-extended bytes as bfloat16."""
+    return internals.from_e4m3(pair * 16 & _SIGN_AND_DIGITS)

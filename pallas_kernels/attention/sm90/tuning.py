@@ -15,7 +15,7 @@ from pallas_kernels.mosaic.copies import ROWS_AT_ONCE
 _SMEM_BYTES = 224 * 1024  # of 227 KiB; the rest is for barriers and reductions
 _MAX_SCALE_BYTES = 1024  # of one block of FP8
 _MAX_SLOTS = 6
-_FEW_HEADS = 8  # KV heads of all sequences. These have so many splits that more gain nothing
+_FEW_HEADS = 8  # KV heads of all sequences. These already have 16 splits each, or more
 _UNSPLIT_BLOCKS = 3  # up to this many blocks of keys, splitting saves less than a merge costs
 
 # Queries x heads per KV head. At head 512, this many already fill the decode kernel's registers.
@@ -67,7 +67,8 @@ def for_decode(pool: Pool, spans: Spans, max_query_len: int, rows: int) -> Decod
     group, sms, is_fp8 = pool.group, current_card().sms, pool.scales is not None
     heads, pairs = len(spans.ends) * group.kv_heads, rows + -rows % SWIZZLE_ROWS
     slot_bytes = BLOCK * group.head_dim * pool.data.dtype.itemsize + is_fp8 * _MAX_SCALE_BYTES
-    fits_twice = pairs == SWIZZLE_ROWS and slot_bytes <= _SMEM_BYTES // 6
+    # Half an SM must hold a slot of keys, one of values, and as much again for the queries.
+    fits_twice = pairs == SWIZZLE_ROWS and 3 * slot_bytes <= _SMEM_BYTES // 2
     # FP8 gains even if the keys must be split further for it. bfloat16 does not.
     gains = heads > (_FEW_HEADS if is_fp8 else sms) and pool.page_size >= SWIZZLE_ROWS
     resident = 2 if fits_twice and gains else 1
