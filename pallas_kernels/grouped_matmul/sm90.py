@@ -8,9 +8,10 @@ import jax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.grouped import Grouped
+from pallas_kernels.grouped_matmul import gemv
 from pallas_kernels.grouped_matmul.reference import Experts
 from pallas_kernels.grouped_matmul.tiles import Tiles
-from pallas_kernels.matmul.sm90 import expert_gemv, tiled_gemm
+from pallas_kernels.matmul.sm90 import tiled_gemm
 from pallas_kernels.matmul.sm90.stream import streamed
 
 
@@ -29,10 +30,10 @@ def mix(
     weights: Float[Array, "tokens k"],
     experts: Experts,
 ) -> Float[Array, "*choices tokens hidden"]:
+    if len(x) == 1:
+        return gemv.mix(x, chosen, weights, experts)
     gate_up = streamed(experts.gate_up, 2, experts.gate_up_bias, experts.interleaved)
     down = streamed(experts.down, 1, experts.down_bias)
-    if len(x) == 1:
-        return expert_gemv.mix(x, chosen, weights, ((gate_up, experts.glu), down), experts.count)
     tiles = Tiles.of(chosen, experts.count)
     shape = (*tiles.tokens.shape, -1)
     inner = tiled_gemm.matmul(x[tiles.tokens], gate_up, experts.glu, tiles.experts).reshape(shape)

@@ -84,6 +84,12 @@ def store_small(ref: Ref, x: Array) -> None:
         ref[...] = x.astype(ref.dtype)
 
 
+def load_columns(flat: Ref, rows: int, columns: Any, layout: Any) -> Array:
+    """Loads a column, or a slice of them, from a table that is stored row after row."""
+    table = flat.reshape(rows, flat.shape[0] // rows)
+    return plgpu.load(table.at[:, columns], layout=layout, optimized=False)
+
+
 def load_vector(ref: Ref) -> Array:
     """Loads values from global memory as float32, spread over the warpgroup.
 

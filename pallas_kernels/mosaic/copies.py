@@ -68,6 +68,12 @@ def widen_fp8(buffer: Ref, warpgroups: int) -> None:
         internals.widen_fp8_row(buffer, place)
 
 
+def clear_rows(buffer: Ref, which: Callable[[Array], Array]) -> None:
+    """Zeroes some rows of a swizzled buffer, and does not touch the others."""
+    for row, _, place in _own_chunks(buffer, warpgroups=1):
+        internals.clear_row(buffer, place, which(row))
+
+
 def commit() -> None:
     internals.cp_async_commit()
 

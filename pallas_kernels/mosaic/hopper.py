@@ -5,7 +5,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from pallas_kernels.mosaic.common import Ref, store_small
+from pallas_kernels.mosaic.common import Ref, div, store_small
 
 MAX_COPY_WIDTH = 256  # TMA's limit on each side of a box
 
@@ -20,6 +20,14 @@ def matmul(a: Ref | Array, b: Ref, plus: Array | None = None) -> Array:
         return acc[...]
 
     return pl.run_scoped(from_zero, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
+
+
+def unhoisted(index: Array | int, step: Array) -> Array:
+    """A buffer's index in a loop, plus a zero that ptxas cannot see through.
+
+    It would otherwise compute wgmma's descriptors ahead of the loop, and at head 512 spill them.
+    """
+    return index + div(step, 2**30)
 
 
 def store_transposed(ref: Ref, x: Array) -> None:

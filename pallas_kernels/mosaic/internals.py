@@ -233,13 +233,24 @@ def copy_chunk(_: Any, source: Any, first: Any, wanted: Any, target: Any, place:
     llvm.store(chunk, _pointer(target, place))
 
 
-def copy_shuffled(source: Ref, first: Array, order: list[int], target: Ref) -> None:
-    """Copies a lane's run of elements from global to shared memory, in another order."""
+@plgpu.inline_mgpu(arg_types=(_TARGET, SCALAR, SCALAR))
+def clear_row(_: Any, buffer: Any, place: Any, wanted: Any) -> None:
+    """Zeroes the chunk at `place` in each strip, if that is `wanted`."""
+    home = llvm.ptrtoint(ir.IntegerType.get_signless(32), _pointer(buffer, place))
+    offsets = range(0, buffer.type.shape[1] * _STRIP_BYTES, _STRIP_BYTES)
+    ptx = " ".join(f"@$1 st.shared.v4.b32 [$0 + {n}], {{0, 0, 0, 0}};" for n in offsets)
+    arguments = [home, wanted.registers.item()]
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), arguments, ptx, "r,b", has_side_effects=True)
+
+
+def copy_shuffled(source: Ref, first: Array, order: list[int], factor: float, target: Ref) -> None:
+    """Copies a lane's run from global to shared memory, in another order and times `factor`."""
 
     @plgpu.inline_mgpu(arg_types=(_SOURCE, SCALAR, plgpu.RefType()))
     def copy(_: Any, source: Any, first: Any, target: Any) -> None:
-        kind = ir.VectorType.get((len(order),), _integer_like(source))
+        kind = ir.VectorType.get((len(order),), source.type.element_type)
         run = llvm.load(kind, _pointer(source, first), alignment=16)
+        run = arith.mulf(run, mgpu.c(factor, kind))
         llvm.store(llvm.shufflevector(kind, run, run, order), _pointer(target, first), alignment=16)
 
     copy(source, first, target)

@@ -75,23 +75,39 @@ def mma(acc, a, b):
     return acc + a.astype(jnp.float32) @ b.astype(jnp.float32)
 
 
-def convert_whole_arrays(stored, exponents, strip):
-    def halves(words):
-        return words[..., None].view(jnp.bfloat16).astype(jnp.float32)
-
-    exponents = jax.lax.dynamic_slice_in_dim(exponents[...].reshape(64, -1), 2 * strip, 2, axis=1)
+def mxfp4_codes(stored):
+    """`mxfp4.pairs` of [row, block], times 2**126. A CPU flushes subnormals, so bits are read."""
     words = stored[...].view(jnp.int32).reshape(64, 2, 4)
-    # A CPU flushes subnormals, so the codes are read from their bits.
     bits = jnp.stack(mxfp4.pairs(words), axis=2)[..., None].view(jnp.uint16).astype(jnp.int32)
     exponent, mantissa = bits >> 7 & 0xFF, bits & 0x7F
     codes = jnp.ldexp((mantissa + 128 * (exponent > 0)) / 128, exponent.clip(1) - 1)
-    scales = halves(mxfp4.scale_pair(mxfp4.raised(exponents))) * 2.0**-126
-    values = jnp.where(bits >> 15, -codes, codes) * scales[:, :, None, None]
-    return values.reshape(64, 64).astype(jnp.bfloat16)
+    return jnp.where(bits >> 15, -codes, codes).reshape(64, 2, 32)
+
+
+def convert_whole_arrays(stored, exponents, strip):
+    exponents = jax.lax.dynamic_slice_in_dim(exponents[...].reshape(64, -1), 2 * strip, 2, axis=1)
+    pair = mxfp4.scale_pair(mxfp4.raised(exponents))[..., None].view(jnp.bfloat16)
+    scales = jnp.tile(pair.astype(jnp.float32), 16) * 2.0**-126
+    return (mxfp4_codes(stored) * scales).reshape(64, 64).astype(jnp.bfloat16)
+
+
+def unscaled_with_headroom(stored):
+    """The codes take the row's headroom here, so that none is subnormal."""
+    return (mxfp4_codes(stored) / mxfp4.REMAINDER).reshape(64, 64).astype(jnp.bfloat16)
 
 
 def copy_arranged_at_once(source, target):
     target[...] = mxfp4.arrange(source[...][None])[0]
+
+
+def load_columns_at_once(flat, rows, columns, layout):
+    is_slice = isinstance(columns, pl.Slice)
+    index = columns.start + jnp.arange(columns.size) if is_slice else columns
+    return flat[...].reshape(rows, -1).at[:, index].get(mode="fill")
+
+
+def clear_rows_at_once(buffer, which):
+    buffer[...] = jnp.where(which(jnp.arange(buffer.shape[0]))[:, None], 0, buffer[...])
 
 
 def write_diagonal_at_once(row, first, group, stage):
@@ -143,6 +159,9 @@ def interpreter(monkeypatch):
     monkeypatch.setattr(fp8_tiles, "load", load_fp8_at_once)
     monkeypatch.setattr(grouped, "write_diagonal", write_diagonal_at_once)
     monkeypatch.setattr(mxfp4, "convert", convert_whole_arrays)
+    monkeypatch.setattr(mxfp4, "unscaled", unscaled_with_headroom)
+    monkeypatch.setattr(common, "load_columns", load_columns_at_once)
+    monkeypatch.setattr(copies, "clear_rows", clear_rows_at_once)
     monkeypatch.setattr(mxfp4, "copy_arranged", copy_arranged_at_once)
     monkeypatch.setattr(copies, "start_rows", copy_rows_at_once)
     monkeypatch.setattr(copies, "start_table", copy_table_at_once)

@@ -66,6 +66,7 @@ class Mixture:
 CORE = [
     Mixture("plain", 1),
     Mixture("mxfp4", 1, like_gpt_oss=True, hidden=192, size=192),
+    Mixture("mxfp4", 1, hidden=256, size=64),
     Mixture("plain", 150, like_gpt_oss=True, experts=4),
     Mixture("mxfp4", 8, like_gpt_oss=True, hidden=192, size=192),
     Mixture("fp8", 21, hidden=256),
@@ -73,6 +74,7 @@ CORE = [
 ]
 WIDE = [
     *(Mixture(kind, 1, False, 16, 8, 2816, 704) for kind in ("plain", "fp8", "q4_0")),
+    Mixture("q4_0", 8, False, 16, 8, 2816, 704),
     Mixture("mxfp4", 1, True, 6, 4, 2880, 2880),
     *(Mixture(kind, n, False, 16, 8, 2816, 704) for kind in ("plain", "fp8") for n in (8, 64, 300)),
     *(

@@ -58,12 +58,15 @@ def test_xla_converts_a_grouped_weight_a_block_at_a_time():
     assert compiled.memory_analysis().temp_size_in_bytes < dense.nbytes / 3
 
 
-# One row scales its sums, unless there are offsets. Several rows scale the weights.
+# Up to 16 rows scale their sums, unless there are offsets. More rows scale the weights.
 CASES = [
     ("q4_0", 1, 2560),
     ("awq", 1, 384),
     ("nvfp4", 1, 192),
     ("q4_k", 1, 64),
+    ("awq", 8, 384),
+    ("q6_k", 16, 128),
+    ("q4_k", 8, 64),
     ("q6_k", 32, 64),
     ("fp8-block", 140, 64),
     pytest.param("int8-zeros", 8, 256, marks=SLOW),

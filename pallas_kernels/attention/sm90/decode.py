@@ -29,7 +29,7 @@ from pallas_kernels.attention.sm90.merge import as_matmul
 from pallas_kernels.attention.sm90.ring import BLOCK, Keys, Pieces
 from pallas_kernels.attention.sm90.tuning import DecodePlan, finishes, query_rows
 from pallas_kernels.attention.spans import Spans, oldest_key, sink_weight
-from pallas_kernels.mosaic import common, copies, internals
+from pallas_kernels.mosaic import common, copies, hopper, internals
 from pallas_kernels.mosaic.common import SWIZZLE_ROWS, SWIZZLED, Ref, div, down, iota, rem
 
 _HALF_THE_REGISTERS = 128  # of an SM, for each lane of two warpgroups
@@ -116,13 +116,19 @@ def _attend(
         @pl.when(wg == 0)
         def _compute() -> None:
             scale = spans.scales[i] * math.log2(math.e)
-            internals.await_inputs()
-            copies.start_rows(q_ref, query_row, q_buffer)
-            copies.commit()
-            q_smem = q_buffer.at[pl.ds(0, pairs)]
+
+            def load_queries() -> None:
+                internals.await_inputs()
+                copies.start_rows(q_ref, query_row, q_buffer.at[0])
+                copies.commit()
+                copies.wait(pending=0)
+                plgpu.commit_smem()
 
             def add_block(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
                 out, old_max, row_sums = state
+                # Here, so that what the compiler moves ahead of the loop is done before the wait.
+                pl.when(step == 0)(load_queries)
+                q_smem = q_buffer.at[hopper.unhoisted(0, step), pl.ds(0, pairs)]
                 block, scores = block_at(step), ring.scores(step, q_smem) * scale
                 # Pair p is token p // group. Comparing in units of pairs needs no division.
                 age = iota(shape, 1) - (block * BLOCK - past + iota(shape, 0)) * group
@@ -145,9 +151,8 @@ def _attend(
             )
             if sinks_ref is not None:
                 sinks = plgpu.load(sinks_ref.at[head], layout=layout.reduce(0), optimized=False)
-            copies.wait(pending=0)
-            plgpu.commit_smem()
             out, row_max, row_sums = lax.fori_loop(0, steps, add_block, empty)
+            internals.await_inputs()  # for a split with no keys
 
             row_sum = row_sums.sum(axis=0)
             if sinks_ref is not None:
@@ -155,16 +160,17 @@ def _attend(
             # A split with no keys gets a weight of 0 from `row_max` alone.
             row_sum = jnp.where(row_sum == 0, 1.0, row_sum)
             out *= down(1 / row_sum, dim)
-            out = plgpu.layout_cast(out.astype(q.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
             means = means_ref.at[i, head, split]
             if finish:  # only some of its pairs are wanted
+                out = plgpu.layout_cast(out.astype(q.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
                 common.store_small(heads_smem.transpose((1, 0)), out)
                 plgpu.commit_smem()
                 plgpu.copy_smem_to_gmem(heads_smem.at[pl.ds(0, group)], means)
-                plgpu.wait_smem_to_gmem(0)
             else:
+                hopper.store_transposed(staged := q_buffer.at[0, pl.ds(0, pairs)], out)
+                plgpu.copy_smem_to_gmem(staged, means)
                 common.store_small(log_weights_ref.at[i, head, split], row_max + jnp.log2(row_sum))
-                common.store_small(means.transpose((1, 0)), out)
+            plgpu.wait_smem_to_gmem(0)
 
     grid = (seqs, kv_heads, plan.splits)
     return common.kernel(
@@ -175,7 +181,7 @@ def _attend(
             None if finish else jax.ShapeDtypeStruct((*grid, pairs), jnp.float32),
         ),
         scratch_types={
-            "q_buffer": plgpu.SMEM((query_rows(pairs), dim), q.dtype, transforms=SWIZZLED),
+            "q_buffer": plgpu.SMEM((1, query_rows(pairs), dim), q.dtype, transforms=SWIZZLED),
             "weights_smem": plgpu.SMEM((pairs, BLOCK), q.dtype, transforms=SWIZZLED),
             "heads_smem": plgpu.SMEM((pairs, dim), q.dtype) if finish else None,
             "ring": plan.buffers.ring(pool, readers=1),

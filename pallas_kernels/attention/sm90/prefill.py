@@ -74,11 +74,7 @@ def attend(
     assert not relays or buffers.slots == 4, "each slot must have one reader"
 
     def unhoisted(index: Array | int, step: Array) -> Array | int:
-        """Adds a zero that ptxas cannot see through.
-
-        At head size 512 it would compute wgmma's descriptors ahead of the loop, and spill them.
-        """
-        return index + div(step, 2**30) if by_channel else index
+        return hopper.unhoisted(index, step) if by_channel else index
 
     def prefill_attention(
         q_ref: Ref,

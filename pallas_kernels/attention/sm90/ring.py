@@ -19,8 +19,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from kv_layout import Pool
-from pallas_kernels.mosaic import hopper, internals
-from pallas_kernels.mosaic.common import STRIP, SWIZZLED, Ref, div, iota, rem
+from pallas_kernels.mosaic import copies, hopper, internals
+from pallas_kernels.mosaic.common import SWIZZLED, Ref, div, rem
 
 BLOCK = 64
 
@@ -91,14 +91,8 @@ class Keys(NamedTuple):
 
     def scrub(self, values: Ref, block: Array) -> None:
         """Zeroes a block's values outside the keys. They may be NaN, and 0 x NaN is NaN."""
-        position = block * BLOCK + iota((BLOCK, STRIP), 0)
-        keep = (position >= self.first) & (position < self.end)
-
-        @pl.loop(0, values.shape[1] // STRIP)
-        def _(strip: Array) -> None:
-            tile = values.at[:, pl.ds(strip * STRIP, STRIP)]
-            tile[...] = jnp.where(keep, tile[...], 0)
-
+        first, end = self.first - block * BLOCK, self.end - block * BLOCK
+        copies.clear_rows(values, lambda row: (row < first) | (row >= end))
         plgpu.commit_smem()
 
 

@@ -50,7 +50,9 @@ class FP8Row(Weights):
         part *= _power_of_two(_exponents(column))
         hopper.store_transposed(stage, part.astype(jnp.bfloat16))
 
-    def sums_by_column(self, stage: Ref, matrix: int, x: Ref) -> Float[Array, "tile 8"]:
+    def sums_by_column(
+        self, block: Array, stage: Ref, exponents: None, matrix: int, x: Ref
+    ) -> Float[Array, "tile 8"]:
         sums = hopper.matmul(stage.at[matrix], x.transpose((1, 0)))
         return sums * _power_of_two(-_exponents(common.iota(sums.shape, 1)))
 

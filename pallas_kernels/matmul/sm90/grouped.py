@@ -1,8 +1,9 @@
 """`Grouped` weights on their way to the tensor cores, with the interface of `Weights`.
 
 A stage holds 64 outputs' words for one block of inputs, and the numbers of that block's groups.
-For several rows, each weight is scaled before wgmma. One row goes to `mma`, which has seven columns
-to spare: each group of a stage takes one, and its sum is scaled afterwards. That halves the work.
+For many rows, each weight is scaled before wgmma. Few rows go to `mma`, and each group's sums are
+scaled afterwards, which is less work. One row leaves seven columns to spare, so each group of a
+stage takes one, and all are scaled at once.
 """
 
 import math
@@ -25,6 +26,8 @@ from pallas_kernels.mosaic.common import LANES, STRIP, SWIZZLE_ROWS, WGMMA, Ref,
 from pallas_kernels.mosaic.internals import CHUNK
 
 type Stage = dict[str, Ref]  # "words", and those of `BY_GROUP` that the weight has
+
+_MMA_ROWS = 16  # the most whose sums are fewer to scale than the weights
 
 
 @jax.tree_util.register_dataclass
@@ -70,8 +73,11 @@ class GroupedWeights:
 
     @property
     def by_column(self) -> bool:
-        """Whether a single row's sums can be scaled in place of the weights."""
-        return "offsets" not in self.by_group
+        return self.scales_sums(rows=1)
+
+    def scales_sums(self, rows: int) -> bool:
+        """Whether the sums are scaled in place of the weights."""
+        return rows <= _MMA_ROWS and "offsets" not in self.by_group
 
     def takes(self, block: int, rows: int) -> bool:
         """Whether a stage can have so many inputs."""
@@ -123,11 +129,13 @@ class GroupedWeights:
     ) -> None:
         """Starts to add each matrix's part of `stage @ x.T` to its accumulator."""
         for matrix, acc in enumerate(accs):
-            for inputs, values in self._strips(stage, matrix, list(self.by_group)):
+            for inputs, values in self._strips(stage, matrix, scaled=True):
                 plgpu.wgmma(acc, values, x.at[:, inputs].transpose((1, 0)))
                 plgpu.wgmma_wait(1)  # or the strips in flight take too many registers
 
-    def sums_by_column(self, stage: Stage, matrix: int, x: Ref) -> Float[Array, "tile 8"]:
+    def sums_by_column(
+        self, block: Array, stage: Stage, exponents: None, matrix: int, x: Ref
+    ) -> Float[Array, "tile 8"]:
         """Each group's scaled sum, of a row as `spread` wrote it."""
         across_groups = stage["scales"].at[matrix].transpose((1, 0))
         scales = plgpu.load(across_groups, layout=plgpu.Layout.WGMMA_TRANSPOSED, optimized=False)
@@ -135,10 +143,24 @@ class GroupedWeights:
         if (groups := self._groups(x.shape[1])) < SWIZZLE_ROWS:  # the others were never written
             scales = jnp.where(common.iota(scales.shape, 1) < groups, scales, 0)
         sums = other = MMA.zeros(TILE, SWIZZLE_ROWS)  # in turn, since an `mma` waits for its last
-        for inputs, values in self._strips(stage, matrix, ["zeros"] * ("zeros" in stage)):
+        for inputs, values in self._strips(stage, matrix, scaled=False):
             lhs = ampere.as_lhs(values)
             sums, other = other, MMA.add(sums, lhs, x.at[:, inputs].transpose((1, 0)))
         return (sums + other) * scales
+
+    def add_by_group(
+        self, sums: Float[Array, "tile rows"], stage: Stage, matrix: int, x: Ref
+    ) -> Float[Array, "tile rows"]:
+        """Adds each group's products with a few rows, scaled."""
+        size, zeros = min(self.group, STRIP), MMA.zeros(*sums.shape)
+        for inputs, values in self._strips(stage, matrix, scaled=False):
+            rows = plgpu.load(x.at[:, inputs].transpose((1, 0)), layout=MMA.rhs)
+            for start in range(0, STRIP, size):
+                own, group = slice(start, start + size), (inputs.start + start) // self.group
+                scales = conversion.as_float32(_column(stage["scales"].at[matrix, group]))
+                products = plgpu.mma(zeros, ampere.as_lhs(values[:, own]), rows[own])
+                sums += products * common.across(scales, sums.shape[1])
+        return sums
 
     def finisher(self, place: Place, matrix: int) -> Callable[[Array], Array]:
         """Reads the rows' scales now, to hide their latency, and returns what applies them."""
@@ -148,8 +170,9 @@ class GroupedWeights:
         scales = _column(own)
         return lambda out: out * common.across(scales, out.shape[1])
 
-    def _strips(self, stage: Stage, matrix: int, applied: list[str]) -> Iterator[tuple[Any, Array]]:
-        """Each 64 inputs, and their weights with these of the groups' numbers applied."""
+    def _strips(self, stage: Stage, matrix: int, *, scaled: bool) -> Iterator[tuple[Any, Array]]:
+        """Each 64 inputs, and their weights, or else only their levels less any zero point."""
+        applied = [name for name in self.by_group if scaled or name == "zeros"]
 
         def numbers(group: int) -> conversion.Numbers:
             own = (_column(stage[n].at[matrix, group]) if n in applied else None for n in BY_GROUP)

@@ -141,8 +141,15 @@ class Stream:
 
         def add_columns(step: Array, sums: list[Array]) -> list[Array]:
             spread(step)
+            block, stage, x = take(step)
+            of_matrix = partial(weights.sums_by_column, block, stage, exponents, x=x)
+            sums = [own + of_matrix(matrix) for matrix, own in enumerate(sums)]
+            refill(step)
+            return sums
+
+        def add_groups(step: Array, sums: list[Array]) -> list[Array]:
             _, stage, x = take(step)
-            sums = [own + weights.sums_by_column(stage, m, x) for m, own in enumerate(sums)]
+            sums = [weights.add_by_group(own, stage, m, x) for m, own in enumerate(sums)]
             refill(step)
             return sums
 
@@ -154,10 +161,12 @@ class Stream:
         if landed is not None:
             plgpu.barrier_wait(landed)
         shape = (TILE, buffers.x.shape[1])
+        zeros = [plgpu.layout_cast(jnp.zeros(shape), WGMMA)] * weights.matrices
         if row is not None and weights.by_column:
-            zeros = [plgpu.layout_cast(jnp.zeros(shape), WGMMA)] * weights.matrices
             columns = lax.fori_loop(0, self._steps, add_columns, zeros)
             sums = [across(own.sum(axis=1), shape[1]) for own in columns]
+        elif weights.scales_sums(shape[1]):
+            sums = lax.fori_loop(0, self._steps, add_groups, zeros)
         else:
             sums = pl.run_scoped(accumulate, *[plgpu.ACC(shape, jnp.float32)] * weights.matrices)
         self._add_up(sums, then=finish)

@@ -15,6 +15,7 @@ MAX_ROWS = 128  # in a tile: a gate's and an up's accumulators then take half th
 _SM_BYTES = 222 * 1024  # of shared memory, for all its blocks
 _BLOCK_BYTES = 2048  # that the driver and the barriers take
 _WARPGROUPS = 5  # on an SM, that convert weights
+REGISTERS = 96  # of each of their lanes
 _SMALL_WEIGHTS = 2**24
 _MAX_SPLITS = 6  # the next kernel reads every partial sum
 # For one row, from E4B's, E2B's and 26B-A4B's decode steps on an H200.
@@ -56,6 +57,8 @@ def plan(
     warpgroups = (3 if weights.packed else 2) if converts else 1
     # Many rows make large stages and many partial sums, so a block then has its SM to itself.
     resident = 1 if split_k and rows > MAX_ROWS // 2 else 2
+    if weights.packed and rows == 1 and row_tiles * weights.outputs > 2 * current_card().sms * TILE:
+        resident, warpgroups = 3, 2  # so that all blocks still run at once
     results = (4 if split_k else 2) + 4 * weights.matrices * (warpgroups - 1)
     reserved = weights.exponent_bytes + (2 * inputs if rows == 1 else 0) + lines * TILE * results
     room = (_SM_BYTES // resident - reserved) // warpgroups

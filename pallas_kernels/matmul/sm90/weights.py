@@ -86,6 +86,10 @@ class Weights:
         """The size of one tile's MXFP4 exponents."""
         return self.matrices * TILE * self.inputs // MXFP4_BLOCK if self.packed else 0
 
+    def scales_sums(self, rows: int) -> bool:
+        """Whether so many rows go to `GroupedWeights.add_by_group`."""
+        return False
+
     def takes(self, block: int, rows: int) -> bool:
         """Whether a stage can have so many inputs."""
         return True
