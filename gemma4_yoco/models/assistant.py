@@ -46,7 +46,7 @@ class CentroidHead(nnx.Module):
 
     def __call__(self, x: Hidden, table: Table) -> Candidates:
         scores = matmul(x, self.centroids[...], jnp.float32)
-        _, best = lax.top_k(scores, self.chosen)
+        best = _best(scores, self.chosen)
         ids = self.members[...].reshape(scores.shape[1], -1)[best].reshape(len(x), -1)
         rows = lookup(table, ids, x.dtype)
         return ids, jnp.einsum("rh,rch->rc", x, rows, preferred_element_type=jnp.float32)
@@ -115,7 +115,8 @@ class Assistant(nnx.Module):
             return (tokens, state), [each[starts[:-1]] for each in (tokens, ids, logits)]
 
         first = batch.tokens, target.normed(hidden[rows])
-        _, (drafts, ids, logits) = lax.scan(draft, first, length=k)
+        # A loop would cost a GPU time in every pass. A CPU would take long to compile them all.
+        _, (drafts, ids, logits) = lax.scan(draft, first, length=k, unroll=backend.is_mosaic)
         return drafts.T, list(zip(ids, logits, strict=True))
 
     def _candidates(self, hidden: Hidden, normed: Hidden, backend: Backend) -> Candidates:
@@ -123,6 +124,13 @@ class Assistant(nnx.Module):
             return self.centroid_head(normed, self.vocabulary.table.get_value())
         logits = self.vocabulary.logits(hidden, backend)
         return jnp.broadcast_to(jnp.arange(logits.shape[1]), logits.shape), logits
+
+
+def _best(scores: Float[Array, "rows n"], k: int) -> Int[Array, "rows k"]:
+    """`lax.top_k`'s indices. Each score counts those that beat it, which is quicker than a sort."""
+    own, other, index = scores[:, :, None], scores[:, None], jnp.arange(scores.shape[1])
+    rank = ((other > own) | ((other == own) & (index < index[:, None]))).sum(axis=2)
+    return (rank[:, None] == jnp.arange(k)[:, None]).argmax(axis=2)
 
 
 def widened(group: Group, keys: int) -> Group:
