@@ -196,6 +196,8 @@ def test_new_lengths_and_settings_compile_nothing(bare, compilations):
         (lambda llm: llm.generate([-1]), "id -1, outside the vocabulary"),
         (lambda llm: llm.generate([2**32 + 1]), "outside the vocabulary"),
         (lambda llm: llm.generate([1.5]), "integer token ids"),
+        (lambda llm: llm.generate([1, 1.5]), "integer token ids"),
+        (lambda llm: llm.generate([1, 2**32 - 1]), "id 4294967295, outside the vocabulary"),
         (lambda llm: llm.generate([[1, [2]]]), "integer token ids"),
         (lambda llm: llm.generate(None), "integer token ids"),
         (lambda llm: llm.generate(5), "integer token ids"),

@@ -102,11 +102,12 @@ def _plan_grouped(
     """Converting takes longer than reading, so each SM gets as many warpgroups as it can hold."""
     inputs, lines = weights.inputs, max(rows, SWIZZLE_ROWS)
     # A small matrix takes as long as one warpgroup's steps do, so each gets one if it can.
-    is_small = rows == SWIZZLE_ROWS and row_tiles * weights.outputs * inputs <= _SMALL_WEIGHTS
+    is_narrow, sums = lines == SWIZZLE_ROWS, 4 * lines * TILE
+    count = row_tiles * weights.matrices * weights.outputs * inputs
+    is_small = is_narrow and not fused and count <= _SMALL_WEIGHTS
     least, sizes = (1, (128,)) if is_small else (2, (256, 192, 128))
     size = next((n for n in sizes if inputs % n == 0 and weights.takes(n, rows)), STRIP)
     steps, tiles = inputs // size, row_tiles * weights.outputs // TILE
-    is_narrow, sums = lines == SWIZZLE_ROWS, 4 * lines * TILE
     # The bytes of a stage, of a block's own, and of a warpgroup with two stages.
     stage = weights.stage_bytes(size) + 2 * lines * size
     reserved = sums + _BLOCK_BYTES + (2 * inputs if rows == 1 else 0)
@@ -118,6 +119,8 @@ def _plan_grouped(
     room, own = _SM_BYTES // blocks - reserved, -(-steps // splits)
     warpgroups = min(_WARPGROUPS // blocks, room // each, own // least, 4)
     warpgroups = max(warpgroups, 1) if is_narrow and not fused else 1
+    if rows == warpgroups == 1 and not fused:  # it stages no sums, and holds its own split alone
+        room += sums * (1 + weights.matrices) + 2 * (inputs - own * size)
     stages = min(2 + max(room // warpgroups - each, 0) // stage, -(-own // warpgroups), 4)
     return Plan(splits, warpgroups, size, stages)
 

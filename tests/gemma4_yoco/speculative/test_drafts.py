@@ -15,6 +15,7 @@ from gemma4_yoco.engine import memory
 from gemma4_yoco.engine.requests import Request
 from gemma4_yoco.engine.scheduler import Scheduler
 from gemma4_yoco.functional import static_cache
+from gemma4_yoco.models.assistant import _best
 from gemma4_yoco.models.model import Model
 from gemma4_yoco.models.registry import abstract_model
 from gemma4_yoco.sampling.sampler import Sampling
@@ -301,3 +302,8 @@ def test_a_step_with_a_published_assistant_lowers_for_cuda(size):
 
     traced = step.trace(model, assistant, Sampling.of((), 1), cache, tables, past, ints)
     assert "@mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_an_assistant_chooses_the_clusters_that_top_k_would_with_ties_too():
+    scores = np.random.default_rng(0).integers(-5, 5, (3, 64)).astype(np.float32)
+    np.testing.assert_array_equal(_best(scores, 9), jax.lax.top_k(scores, 9)[1])
