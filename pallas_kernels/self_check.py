@@ -197,9 +197,10 @@ def _quantized_matmuls(backend: Backend) -> Any:
     @jax.jit
     def run(x: jax.Array, weight: jax.Array, scales: jax.Array) -> Any:
         int4 = Levels(jnp.clip(3 * weight, -8, 7).astype(jnp.int8), scales).pack()  # type: ignore[call-arg]
-        return [matmul(x, own, backend=backend).sum(0) for own in (int4, quantize(weight))]
+        pairs = (x[:8], int4), (x, int4), (x[:8], quantize(weight))
+        return [matmul(*pair, backend=backend).sum(0) for pair in pairs]
 
-    return run(_normal(8, 1024), _normal(128, 1024), _normal(128, 32).astype(np.float16))
+    return run(_normal(32, 1024), _normal(128, 1024), _normal(128, 32).astype(np.float16))
 
 
 def _norm(backend: Backend) -> Any:

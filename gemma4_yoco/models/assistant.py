@@ -44,9 +44,10 @@ class CentroidHead(nnx.Module):
         self.centroids = param(matrix("masked_embedding.centroids", clusters, config.hidden_size))
         self.chosen = chosen
 
-    def __call__(self, x: Hidden, table: Table) -> Candidates:
+    def __call__(self, x: Hidden, table: Table, backend: Backend) -> Candidates:
         scores = matmul(x, self.centroids[...], jnp.float32)
-        best = _best(scores, self.chosen)
+        counts = backend.is_mosaic and len(x) == 1  # a GPU then does that sooner than a sort
+        best = _best(scores, self.chosen) if counts else lax.top_k(scores, self.chosen)[1]
         ids = self.members[...].reshape(scores.shape[1], -1)[best].reshape(len(x), -1)
         rows = lookup(table, ids, x.dtype)
         return ids, jnp.einsum("rh,rch->rc", x, rows, preferred_element_type=jnp.float32)
@@ -115,19 +116,19 @@ class Assistant(nnx.Module):
             return (tokens, state), [each[starts[:-1]] for each in (tokens, ids, logits)]
 
         first = batch.tokens, target.normed(hidden[rows])
-        # A loop would cost a GPU time in every pass. A CPU would take long to compile them all.
+        # Unrolled, the drafts share their work on the page tables, but take longer to compile.
         _, (drafts, ids, logits) = lax.scan(draft, first, length=k, unroll=backend.is_mosaic)
         return drafts.T, list(zip(ids, logits, strict=True))
 
     def _candidates(self, hidden: Hidden, normed: Hidden, backend: Backend) -> Candidates:
         if self.centroid_head is not None:
-            return self.centroid_head(normed, self.vocabulary.table.get_value())
+            return self.centroid_head(normed, self.vocabulary.table.get_value(), backend)
         logits = self.vocabulary.logits(hidden, backend)
         return jnp.broadcast_to(jnp.arange(logits.shape[1]), logits.shape), logits
 
 
 def _best(scores: Float[Array, "rows n"], k: int) -> Int[Array, "rows k"]:
-    """`lax.top_k`'s indices. Each score counts those that beat it, which is quicker than a sort."""
+    """`lax.top_k`'s indices. Each score counts those that beat it, so nothing is sorted."""
     own, other, index = scores[:, :, None], scores[:, None], jnp.arange(scores.shape[1])
     rank = ((other > own) | ((other == own) & (index < index[:, None]))).sum(axis=2)
     return (rank[:, None] == jnp.arange(k)[:, None]).argmax(axis=2)

@@ -17,6 +17,7 @@ from pallas_kernels.mosaic import common, hopper, internals
 from pallas_kernels.mosaic.common import SWIZZLE_ROWS, WGMMA, Ref
 from pallas_kernels.quantized import MXFP4, Quantized
 
+# Of 32 values. With one in each lane, they can be loaded with a stride.
 _ONE_A_LANE = plgpu.Layout.TILED(
     plgpu.Tiling(((32,), (1,))), warp_dims=(plgpu.Replicated(4),), lane_dims=(-2,), vector_dim=-1
 )
@@ -60,8 +61,8 @@ def _matmul(
 ) -> Float[Array, "k 1 outputs"]:
     k = chosen.shape[1]
     plan = tuning.plan(1, weights, split_k=False, row_tiles=k)
-    has_pairs = glu is not None and weights.matrices == 1
-    size, layout = (TILE // 2, _ONE_A_LANE) if has_pairs else (TILE, WGMMA.reduce(1))
+    alternates = glu is not None and weights.matrices == 1  # between a gate's row and an up's
+    size, layout = (TILE // 2, _ONE_A_LANE) if alternates else (TILE, WGMMA.reduce(1))
 
     def fill_row(source: Ref, row: Ref, ready: Ref) -> None:
         if weights.packed:
@@ -79,7 +80,7 @@ def _matmul(
         buffers: Buffers,
         row: Ref,
         ready: Ref,
-        pairs: Ref,
+        both: Ref,
     ) -> None:
         choice, tile, wg = map(lax.axis_index, ("choice", "tile", "wg"))
         target = out.at[choice, 0, pl.ds(tile * size, size)]
@@ -93,16 +94,16 @@ def _matmul(
 
         def store(sums: Float[Array, "tile 8"]) -> None:
             own = sums.max(axis=1)  # the 8 columns are equal
-            if glu and has_pairs:
-                common.store_small(pairs, own)
-                own = glu(*(common.load_columns(pairs, size, half, layout) for half in range(2)))
+            if glu and alternates:
+                common.store_small(both, own)
+                own = glu(*(common.load_columns(both, size, half, layout) for half in range(2)))
             common.store_small(target, own * factor)
 
         @pl.when(exists)
         def _() -> None:
             pl.when(wg == 0)(lambda: fill_row(x.at[0 if glu else choice], row, ready))
             plgpu.barrier_wait(ready)
-            stream.finish(None if has_pairs else glu, store, (row, 0))
+            stream.finish(None if alternates else glu, store, (row, 0))
 
         @pl.when(~exists & (wg == 0))
         def _() -> None:
@@ -118,7 +119,7 @@ def _matmul(
             Buffers.of(plan, SWIZZLE_ROWS, weights, copies_x=False),
             plgpu.SMEM((weights.inputs,), x.dtype),
             plgpu.Barrier(),
-            plgpu.SMEM((TILE,), jnp.float32) if has_pairs else None,
+            plgpu.SMEM((TILE,), jnp.float32) if alternates else None,
         ],
         num_threads=plan.warpgroups,
         thread_name="wg",

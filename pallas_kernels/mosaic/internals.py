@@ -234,12 +234,12 @@ def copy_chunk(_: Any, source: Any, first: Any, wanted: Any, target: Any, place:
 
 
 @plgpu.inline_mgpu(arg_types=(_TARGET, SCALAR, SCALAR))
-def clear_row(_: Any, buffer: Any, place: Any, wanted: Any) -> None:
-    """Zeroes the chunk at `place` in each strip, if that is `wanted`."""
+def clear_row(_: Any, buffer: Any, place: Any, clears: Any) -> None:
+    """In each lane that `clears`, zeroes the chunk at `place` in every strip."""
     home = llvm.ptrtoint(ir.IntegerType.get_signless(32), _pointer(buffer, place))
     offsets = range(0, buffer.type.shape[1] * _STRIP_BYTES, _STRIP_BYTES)
     ptx = " ".join(f"@$1 st.shared.v4.b32 [$0 + {n}], {{0, 0, 0, 0}};" for n in offsets)
-    arguments = [home, wanted.registers.item()]
+    arguments = [home, clears.registers.item()]
     llvm.inline_asm(ir.Type.parse("!llvm.void"), arguments, ptx, "r,b", has_side_effects=True)
 
 

@@ -29,7 +29,10 @@ class MXFP4Row(Weights):
     def sums_by_column(
         self, block: Array, stage: Ref, exponents: Ref, matrix: int, x: Ref
     ) -> Float[Array, "tile 8"]:
-        """Each block's scaled sum. A column that has no block reads an exponent, and drops it."""
+        """Each block's scaled sum.
+
+        A column with no block reads an exponent too, perhaps past the table's end, and drops it.
+        """
         count, width = x.shape[1] // MXFP4_BLOCK, self._width(STRIP)
         columns = pl.ds(block * count, SWIZZLE_ROWS)
         own = common.load_columns(exponents.at[matrix], TILE, columns, WGMMA)
