@@ -22,6 +22,11 @@ def matmul(a: Ref | Array, b: Ref, plus: Array | None = None) -> Array:
     return pl.run_scoped(from_zero, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
 
 
+def cap_registers(count: int) -> None:
+    """Holds a kernel to so many registers a lane: ptxas gives all the most that any asks for."""
+    plgpu.set_max_registers(count, action="increase")
+
+
 def unhoisted(index: Array | int, step: Array) -> Array:
     """A buffer's index in a loop, plus a zero that ptxas cannot see through.
 

@@ -88,8 +88,8 @@ def _attend(
         heads_smem: Ref,
         ring: Any,
     ) -> None:
-        if plan.shares_sm:  # a cap: ptxas gives every lane the most that any asks for
-            plgpu.set_max_registers(_HALF_THE_REGISTERS, action="increase")
+        if plan.shares_sm:
+            hopper.cap_registers(_HALF_THE_REGISTERS)
         wg, i, head, split = map(lax.axis_index, ("wg", "sequence", "head", "split"))
         start, end = spans.starts[i], spans.ends[i]
         past = end - (spans.starts[i + 1] - start)

@@ -7,7 +7,7 @@ stage takes one, and all are scaled at once.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -142,11 +142,7 @@ class GroupedWeights:
         scales = plgpu.layout_cast(conversion.as_float32(scales), WGMMA)
         if (groups := self._groups(x.shape[1])) < SWIZZLE_ROWS:  # the others were never written
             scales = jnp.where(common.iota(scales.shape, 1) < groups, scales, 0)
-        sums = other = MMA.zeros(TILE, SWIZZLE_ROWS)  # in turn, since an `mma` waits for its last
-        for inputs, values in self._strips(stage, matrix, scaled=False):
-            lhs = ampere.as_lhs(values)
-            sums, other = other, MMA.add(sums, lhs, x.at[:, inputs].transpose((1, 0)))
-        return (sums + other) * scales
+        return multiply_diagonal(self._strips(stage, matrix, scaled=False), x) * scales
 
     def add_by_group(
         self, sums: Float[Array, "tile rows"], stage: Stage, matrix: int, x: Ref
@@ -210,6 +206,15 @@ def write_diagonal(row: Ref, first: Array, group: int, stage: Ref) -> None:
         place = (strip * SWIZZLE_ROWS + line) * STRIP + (within ^ line) * CHUNK
         wanted = div(chunk * CHUNK, group) == line
         internals.copy_chunk(row, first + chunk * CHUNK, wanted, stage, place)
+
+
+def multiply_diagonal(strips: Iterable[tuple[Any, Array]], x: Ref) -> Float[Array, "tile 8"]:
+    """Each group's sum, of a row as `write_diagonal` left it. A strip is inputs and levels."""
+    sums = other = MMA.zeros(TILE, SWIZZLE_ROWS)  # in turn, since an `mma` waits for its last
+    for inputs, values in strips:
+        lhs = ampere.as_lhs(values)
+        sums, other = other, MMA.add(sums, lhs, x.at[:, inputs].transpose((1, 0)))
+    return sums + other
 
 
 def _column(ref: Ref) -> Array:

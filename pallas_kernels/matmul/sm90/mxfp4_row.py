@@ -11,8 +11,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.matmul.sm90 import grouped, mxfp4
 from pallas_kernels.matmul.sm90.weights import TILE, Weights
-from pallas_kernels.mosaic import ampere, common
-from pallas_kernels.mosaic.ampere import BY_ROWS as MMA
+from pallas_kernels.mosaic import common
 from pallas_kernels.mosaic.common import STRIP, SWIZZLE_ROWS, WGMMA, Ref
 from pallas_kernels.quantized import MXFP4_BLOCK
 
@@ -37,9 +36,8 @@ class MXFP4Row(Weights):
         columns = pl.ds(block * count, SWIZZLE_ROWS)
         own = common.load_columns(exponents.at[matrix], TILE, columns, WGMMA)
         bits = jnp.where(common.iota(own.shape, 1) < count, own.astype(jnp.int32) << 23, 0)
-        sums = other = MMA.zeros(TILE, SWIZZLE_ROWS)
-        for strip in range(x.shape[1] // STRIP):
-            codes = mxfp4.unscaled(stage.at[matrix, :, pl.ds(strip * width, width)])
-            inputs = x.at[:, pl.ds(strip * STRIP, STRIP)].transpose((1, 0))
-            sums, other = other, MMA.add(sums, ampere.as_lhs(codes), inputs)
-        return (sums + other) * lax.bitcast_convert_type(bits, jnp.float32)
+        strips = (
+            (pl.ds(n * STRIP, STRIP), mxfp4.unscaled(stage.at[matrix, :, pl.ds(n * width, width)]))
+            for n in range(x.shape[1] // STRIP)
+        )
+        return grouped.multiply_diagonal(strips, x) * lax.bitcast_convert_type(bits, jnp.float32)

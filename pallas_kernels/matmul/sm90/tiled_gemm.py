@@ -38,9 +38,8 @@ def matmul(
     def tiled_gemm(
         x_ref: Ref, weights: Ref, experts: Ref, out_ref: Ref, buffers: Buffers, out_smem: Ref
     ) -> None:
-        if weights.scales_sums(rows):
-            # Asking for these caps the registers. ptxas would hold every group's sums at once.
-            plgpu.set_max_registers(tuning.REGISTERS, action="increase")
+        if weights.scales_sums(rows):  # ptxas would hold every group's sums at once
+            hopper.cap_registers(tuning.REGISTERS)
         tile, split = map(lax.axis_index, ("tile", "split"))
         row_tile = lax.axis_index("rows") if row_tiles > 1 else 0
         own_rows = pl.ds(row_tile * rows, rows)
