@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -34,16 +34,22 @@ def complete(
     if on_text and any(own.n > 1 for own in params):
         raise SettingError("on_text streams one answer for each prompt, so n must be 1")
     choices = [(i, own.choice(number)) for i, own in enumerate(params) for number in range(own.n)]
-    collectors, failures = list[Collector](), dict[int, NonFiniteError]()
+    failures: dict[int, NonFiniteError] = {}
 
-    def make_collectors() -> None:
-        """Runs after the first launch, since a collector reads its whole prompt in Python."""
-        for i, own in choices:
-            ids = prompts[i].token_ids.tolist()
-            collectors.append(Collector(ids, own, tokenizer, on_text and partial(on_text, i)))
+    @cache
+    def collector(choice: int) -> Collector:
+        """It reads its whole prompt in Python, so it is made only while the device has work."""
+        i, own = choices[choice]
+        ids = prompts[i].token_ids.tolist()
+        return Collector(ids, own, tokenizer, on_text and partial(on_text, i))
+
+    def make_first_collectors() -> None:
+        for choice, sequence in enumerate(sequences):
+            if sequence.num_computed:
+                collector(choice)
 
     def on_token(choice: int, token: Token) -> bool:
-        if done := collectors[choice](token):
+        if done := collector(choice)(token):
             advance()
         return done
 
@@ -58,13 +64,11 @@ def complete(
     ]
     sequences = [task.sequence(request, request.prompt, request.params) for request in requests]
     with _progress_bar(None if on_text else engine.console, len(choices)) as advance:
-        engine.run(sequences, task, meanwhile=make_collectors)
+        engine.run(sequences, task, meanwhile=make_first_collectors)
 
     firsts: dict[int, Completion] = {}
-    for (i, _), collector, request, ran in zip(
-        choices, collectors, requests, sequences, strict=True
-    ):
-        completion = collector.finished(request, ran)
+    for choice, (i, _) in enumerate(choices):
+        completion = collector(choice).finished(requests[choice], sequences[choice])
         completion.prompt = prompts[i].text
         if firsts.setdefault(i, completion) is not completion:
             firsts[i].other_choices.append(completion)

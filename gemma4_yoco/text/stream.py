@@ -36,7 +36,8 @@ class TextStream:
         self._channels = channels_after(tokenizer, prompt_ids) if split_reasoning else Channels()
         self._answer = Detokenizer(tokenizer, prompt_ids, skip_special_tokens)
         self._thought = Detokenizer(tokenizer, prompt_ids, skip_special_tokens)
-        self._deltas: list[Delta] = []
+        # Strings alone: an object for each token would soon set off a full garbage collection.
+        self._texts, self._thoughts = list[str](), list[str]()
         self._maybe_stop = ""  # the answer's end, while it could grow into a stop string
         self._lead = _Lead(self._channels.lead)
 
@@ -46,11 +47,11 @@ class TextStream:
 
     @property
     def text(self) -> str:
-        return "".join(delta.text for delta in self._deltas)
+        return "".join(self._texts)
 
     @property
     def reasoning(self) -> str:
-        return "".join(delta.reasoning for delta in self._deltas)
+        return "".join(self._thoughts)
 
     def push(self, token_id: int) -> Delta:
         token_id = int(token_id)
@@ -66,8 +67,7 @@ class TextStream:
             case Channel.MARKUP:
                 delta = self._end(before)
                 self._lead = _Lead(self._channels.lead)
-        self._deltas.append(delta)
-        return delta
+        return self._record(delta)
 
     def flush(self) -> Delta:
         """What was held back in case more came. This too may meet a stop string."""
@@ -76,7 +76,11 @@ class TextStream:
         text, reasoning = self._end(self._channels.current)
         delta = Delta(text + self._maybe_stop, reasoning)
         self._maybe_stop = ""
-        self._deltas.append(delta)
+        return self._record(delta)
+
+    def _record(self, delta: Delta) -> Delta:
+        self._texts.append(delta.text)
+        self._thoughts.append(delta.reasoning)
         return delta
 
     def _before_stop(self, new: str) -> str:

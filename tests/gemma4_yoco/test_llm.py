@@ -16,7 +16,7 @@ import pytest
 
 from gemma4_yoco import LLM, InputError, SamplingParams, generate
 from gemma4_yoco.checkpoint import Checkpoint
-from gemma4_yoco.engine import memory, step_fns
+from gemma4_yoco.engine import memory, offline, step_fns
 from gemma4_yoco.engine.async_engine import AsyncEngine
 from gemma4_yoco.models import partition
 from gemma4_yoco.runtime import device
@@ -61,6 +61,14 @@ def test_a_prompt_may_be_a_list_or_an_array_alone_or_among_others(llm):
     for form in (list, iter, np.array, jnp.array):
         assert tokens(llm.generate(form([PROMPT] * 2), GREEDY)) == [ANSWER] * 2
     assert llm.generate([]) == llm.score([]) == []
+
+
+def test_the_first_token_waits_for_no_queued_prompt_to_be_read(llm, monkeypatch):
+    made, at_text, make = [], [], offline.Collector
+    monkeypatch.setattr(offline, "Collector", lambda *args: made.append(args) or make(*args))
+    answers = llm.generate([PROMPT] * 5, GREEDY, on_text=lambda *_: at_text.append(len(made)))
+    assert at_text[0] <= SETTINGS["max_num_seqs"]
+    assert len(made) == 5 and tokens(answers) == [ANSWER] * 5
 
 
 def test_text_and_conversations_get_exactly_one_bos(llm):

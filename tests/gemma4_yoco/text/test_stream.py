@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -46,6 +48,15 @@ def test_work_per_token_does_not_grow(smollm, monkeypatch, text):
     )
     run(smollm, smollm.encode(text)[:1] * 300, prompt=[504] * 300)
     assert max(lengths) <= 5
+
+
+def test_a_token_leaves_nothing_for_the_garbage_collector_to_walk(builtin):
+    stream, ids = TextStream(builtin, ()), builtin.encode("abé " * 500)
+    before = len(gc.get_objects())
+    for token_id in ids:
+        stream.push(token_id)
+    assert len(gc.get_objects()) - before < len(ids) / 4
+    assert stream.text == "abé " * 500
 
 
 def test_llamas_completion_keeps_the_space_after_the_prompt(make_llama):
