@@ -7,7 +7,6 @@ use. Each result is kept on disk for this card, this JAX and this source.
 import hashlib
 import json
 import logging
-import os
 import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -36,6 +35,7 @@ from pallas_kernels.rope.api import rotate_and_write
 from pallas_kernels.rope.types import Rotation
 from pallas_kernels.router.api import route
 from pallas_kernels.router.xla import Routing
+from pallas_kernels.user_cache import cache_folder
 
 logger = logging.getLogger("pallas_kernels")
 
@@ -98,8 +98,7 @@ def _compare(case: Case, backend: Backend, tolerance: float) -> str:
 def _results_path(backend: Backend) -> Path:
     platform = jax.local_devices()[0].client.platform_version
     key = repr((backend, current_card(), platform, version("jaxlib"), _source_digest()))
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return home / "gemma4-yoco" / "kernel-checks" / hashlib.sha256(key.encode()).hexdigest()
+    return cache_folder("kernel-checks") / hashlib.sha256(key.encode()).hexdigest()
 
 
 @cache

@@ -15,6 +15,7 @@ from jax.sharding import Mesh, Sharding
 
 from gemma4_yoco.compat import delete_unreadable_cache_entries
 from pallas_kernels.chains import launch
+from pallas_kernels.user_cache import cache_folder
 
 logger = logging.getLogger("gemma4_yoco")
 
@@ -33,8 +34,7 @@ def use_persistent_cache() -> None:
     Several processes need a folder that they all see, which only the user knows.
     """
     if jax.config.values["jax_compilation_cache_dir"] is None and jax.process_count() == 1:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        folder = home / "gemma4-yoco" / "xla"
+        folder = cache_folder("xla")
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
