@@ -38,7 +38,7 @@ def complete(
 
     @cache
     def collector(choice: int) -> Collector:
-        """It reads its whole prompt in Python, so it is made only while the device has work."""
+        """It reads its whole prompt in Python, so it is not made before that prompt's launch."""
         i, own = choices[choice]
         ids = prompts[i].token_ids.tolist()
         return Collector(ids, own, tokenizer, on_text and partial(on_text, i))
